@@ -1,0 +1,39 @@
+"""A matrix as an artifact stores it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+"""Widths are padded to a multiple of this, and every group is a whole number of blocks."""
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """What a back end accepts as a scale. Codes are rounded against the scale as stored."""
+
+    dtype: torch.dtype
+    signed: bool
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """weight[row, column] = codes[row, column] * scales[row, column // group_size]"""
+
+    codes: Tensor  # int8 [rows, padded columns], -8..7 or -127..127
+    scales: Tensor  # [rows, groups]
+    bits: int
+    columns: int  # before padding
+
+    @property
+    def group_size(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
+
+    def dequantize(self) -> Tensor:
+        groups = self.codes.unflatten(1, (-1, self.group_size))
+        return (groups * self.scales.float()[..., None]).flatten(1)[:, : self.columns]
+
+
+Matrix = QuantizedMatrix | Tensor
+"""A tensor here is float32, float16 or bfloat16, and is stored as it is."""

@@ -1,0 +1,75 @@
+"""What an artifact says about itself. docs/format.md specifies each field."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+FORMAT_VERSION = 1
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """All that it takes, beside the tokenizer's own file, to get from text to ids and back."""
+
+    tokenizer: Literal["huggingface", "sentencepiece"]
+    bos_id: TokenId | None  # what starts a prompt, if this model wants one
+    stop_ids: tuple[TokenId, ...]
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # `bos_token`, ... in templates
+    sampling: dict[str, int | float] = field(default_factory=dict)  # the model's own settings
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    name: str  # "embedding", "head", or "layers.N." and one of qkv, out, gate_up, down
+    encoding: str  # int4, int8, fp32, fp16 or bf16
+    rows: Count
+    columns: Count
+    group_size: Count | None  # None for floats
+    asked_group_size: Count | None  # set only where the recipe's size did not fit
+    bytes: Count
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    kind: Literal["attention"]
+    kv_heads: Count
+    head_dim: Count
+
+
+@dataclass(frozen=True)
+class ProgramInfo:
+    bytes: Count
+    sha256: str
+    max_step_tokens: Count
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    features: tuple[str, ...]  # a runtime must know every one
+    exported_by: str
+    model: str
+    backend: str
+    program: ProgramInfo
+    spec: dict[str, Any]  # for people and tools; the runtime does not read it
+    vocab_size: Count
+    max_context: Count
+    default_context: Count
+    cache: tuple[CacheLayer, ...]
+    recipe: dict[str, Any]
+    activations: str
+    matrices: tuple[StoredMatrix, ...]
+    text: TextConfig
+
+    @property
+    def parameters(self) -> int:
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(matrix.bytes for matrix in self.matrices)

@@ -1,0 +1,39 @@
+"""The one call through which the runtime sees every back end."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+class Step(NamedTuple):
+    """A flat list of tokens to run. Prefill, decode and batching differ only in what it holds."""
+
+    tokens: list[int]
+    positions: list[int]
+    sequences: list[int]  # for each token, its index in `page_tables`
+    page_tables: list[list[int]]  # for each sequence, the cache pages that hold it, in order
+    logit_rows: list[int]  # indices in `tokens` whose logits are wanted; may be empty
+
+
+class Program(Protocol):
+    """A model's forward pass and its cache. One thread at a time may use it."""
+
+    kernels: str  # what computes it, for reports
+    page_tokens: int  # positions in a cache page
+    page_bytes: int
+    max_step_tokens: int
+
+    def allocate_cache(self, pages: int) -> None:
+        """Reserve the cache. A page takes memory only once it is written."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        """Write the tokens to the cache and return [len(logit_rows), vocabulary] logits.
+
+        The result is the program's own buffer: writable, and valid until the next step.
+        """
