@@ -1,0 +1,18 @@
+"""The dynamic int8 rounding that the fused kernels apply to a quantized linear's input."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nibblelm.quant.matrix import BLOCK
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """Round [..., width] to int8 with one scale for every 32 inputs, and return it as floats."""
+    width = x.shape[-1]
+    blocks = functional.pad(x.float(), (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK))
+    peak = blocks.abs().amax(-1, keepdim=True)
+    # A true division: `127 / peak` would multiply by a reciprocal, and round otherwise than C++.
+    inverse = torch.full_like(peak, 127) / peak
+    codes = (blocks * inverse.nan_to_num(posinf=0)).round()
+    return (codes * (peak / 127)).flatten(-2)[..., :width]

@@ -1,0 +1,56 @@
+"""A recipe fitted to one model: the format of each of its matrices."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from nibblelm.models.spec import ModelSpec
+from nibblelm.quant.matrix import BLOCK
+from nibblelm.quant.recipe import FloatType, Recipe, Scheme
+
+FLOAT_DTYPES: dict[FloatType, torch.dtype] = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    encoding: Literal["int4", "int8", "fp32", "fp16", "bf16"]
+    group_size: int | None = None  # None for floats
+    asked_group_size: int | None = None  # set only where the recipe's size did not fit
+
+
+def plan_formats(
+    recipe: Recipe, spec: ModelSpec, checkpoint_dtype: torch.dtype
+) -> dict[str, Format]:
+    """Formats by the matrices' names in the manifest. A tied model has no "head"."""
+    stored = {dtype: name for name, dtype in FLOAT_DTYPES.items()}[checkpoint_dtype]
+
+    def fit(scheme: Scheme | None, width: int) -> Format:
+        return Format(recipe.dtype or stored) if scheme is None else _fit_groups(scheme, width)
+
+    table = recipe.embedding or (recipe.head if spec.tied else None)
+    widths = {
+        "qkv": spec.dim,
+        "out": spec.n_heads * spec.head_dim,
+        "gate_up": spec.dim,
+        "down": spec.hidden_dim,
+    }
+    plan = {"embedding": fit(table, spec.dim)}
+    for index in range(spec.n_layers):
+        for name, width in widths.items():
+            plan[f"layers.{index}.{name}"] = fit(recipe.layers, width)
+    if not spec.tied:
+        plan["head"] = fit(recipe.head, spec.dim)
+    return plan
+
+
+def _fit_groups(scheme: Scheme, width: int) -> Format:
+    padded = width + -width % BLOCK
+    asked = scheme.group_size or padded
+    sizes = range(BLOCK, min(asked, padded) + 1, BLOCK)
+    size = max((size for size in sizes if padded % size == 0), default=BLOCK)
+    return Format("int4" if scheme.bits == 4 else "int8", size, None if size == asked else asked)

@@ -1,0 +1,155 @@
+"""What the user asked for: a preset, or torchchat's JSON. Knows no model and imports no torch."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from nibblelm.errors import NibbleError
+
+FloatType = Literal["fp32", "fp16", "bf16"]
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "int4": {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"groupsize": 32}},
+    "int8": {"embedding": {"bitwidth": 8, "groupsize": 32}, "linear:int8": {"groupsize": 32}},
+    "none": {},
+}
+DTYPES: dict[str, FloatType] = {
+    "fp32": "fp32",
+    "float32": "fp32",
+    "float": "fp32",
+    "fp16": "fp16",
+    "float16": "fp16",
+    "half": "fp16",
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "fast": "bf16",
+    "fast16": "bf16",
+}
+# Each scheme's options, with their defaults.
+SCHEMES: dict[str, dict[str, Any]] = {
+    "embedding": {"bitwidth": 8, "groupsize": None, "packed": None},
+    "embedding:wx": {"bitwidth": 4, "groupsize": 128, "has_weight_zeros": False},
+    "linear:a8w4dq": {"groupsize": 256, "padding_allowed": None},
+    "linear:a8wxdq": {"bitwidth": 4, "groupsize": 128, "has_weight_zeros": False},
+    "linear:int4": {"groupsize": 256},
+    "linear:int8": {"bitwidth": 8, "groupsize": None, "node_type": "*"},
+    "precision": {"dtype": None},
+    "executor": {"accelerator": "cpu"},
+}
+NODE_TYPES = {"*": ("layers", "head"), "output": ("head",), "!output": ("layers",)}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    bits: int
+    group_size: int | None  # None for the whole row
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A part without a scheme stays float."""
+
+    embedding: Scheme | None = None
+    layers: Scheme | None = None
+    head: Scheme | None = None
+    dtype: FloatType | None = None  # None keeps the checkpoint's
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class _Options(msgspec.Struct, frozen=True):
+    bitwidth: int = 4
+    groupsize: Annotated[int, msgspec.Meta(ge=-1)] | Literal["none", "None"] | None = None
+    node_type: Literal["*", "output", "!output"] = "*"
+    has_weight_zeros: bool = False
+    dtype: str | None = None
+    accelerator: str = "cpu"
+
+
+def parse_recipe(recipe: str | dict[str, Any] | Path | None, dtype: str | None = None) -> Recipe:
+    """Read a preset's name, JSON, or a file of JSON. `dtype` wins over the recipe's precision."""
+    parts: dict[str, Scheme] = {}
+    for name, given in _read(recipe).items():
+        options = _options(name, given)
+        if name == "precision":
+            dtype = dtype or options.dtype
+        elif name == "executor":
+            _check_accelerator(options.accelerator)
+        else:
+            # As in torchchat, schemes apply in order, each to what is still float.
+            targets = NODE_TYPES[options.node_type] if "linear" in name else ("embedding",)
+            free = [target for target in targets if target not in parts]
+            if not free:
+                raise NibbleError(
+                    f"The recipe's {name!r} would do nothing, because an earlier scheme takes the "
+                    "same weights. Remove one, or put the narrower one first."
+                )
+            parts |= dict.fromkeys(free, _scheme(name, options))
+    return Recipe(**parts, dtype=_float_type(dtype))
+
+
+def _read(recipe: str | dict[str, Any] | Path | None) -> dict[str, Any]:
+    if recipe is None:
+        return PRESETS["int4"]
+    if isinstance(recipe, dict):
+        return recipe
+    if isinstance(recipe, str) and recipe.lower() in PRESETS:
+        return PRESETS[recipe.lower()]
+    inline = isinstance(recipe, str) and recipe.lstrip().startswith(("{", "["))
+    try:
+        text = str(recipe) if inline else Path(recipe).read_text(encoding="utf-8-sig")
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except OSError as error:
+        raise NibbleError(
+            f"The recipe {str(recipe)!r} is not a preset ({', '.join(PRESETS)}), a JSON object "
+            f"or a readable file ({error.strerror})."
+        ) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise NibbleError(f"The recipe {recipe} is not a JSON object: {error}") from None
+
+
+def _options(name: str, given: object) -> _Options:
+    if name not in SCHEMES:
+        raise NibbleError(f"Unknown recipe key {name!r}. The keys are {', '.join(SCHEMES)}.")
+    defaults = SCHEMES[name]
+    try:
+        options = msgspec.convert(given, dict[str, Any])
+        if unknown := sorted(options.keys() - defaults.keys()):
+            raise NibbleError(
+                f"Unknown option {unknown[0]!r} in the recipe's {name!r}, "
+                f"which takes {', '.join(defaults)}."
+            )
+        return msgspec.convert(defaults | options, _Options)
+    except msgspec.ValidationError as error:
+        raise NibbleError(f"The recipe's {name!r} is not valid: {error}") from None
+
+
+def _scheme(name: str, options: _Options) -> Scheme:
+    if options.bitwidth not in (4, 8):
+        raise NibbleError(f"The recipe's {name!r} has bitwidth {options.bitwidth}. Use 4 or 8.")
+    if options.has_weight_zeros:
+        raise NibbleError(
+            f"The recipe's {name!r} sets has_weight_zeros, but weights here are symmetric. "
+            "Set it to false."
+        )
+    size = options.groupsize
+    return Scheme(options.bitwidth, size if isinstance(size, int) and size > 0 else None)
+
+
+def _check_accelerator(accelerator: str) -> None:
+    if accelerator.lower() not in ("cpu", "fast"):
+        raise NibbleError(
+            f"The recipe's accelerator is {accelerator!r}, but artifacts run on the CPU. "
+            "Use 'cpu', or remove 'executor'."
+        )
+
+
+def _float_type(name: str | None) -> FloatType | None:
+    if name is None:
+        return None
+    if name.lower() not in DTYPES:
+        raise NibbleError(f"Unknown dtype {name!r}. Use one of {', '.join(DTYPES)}.")
+    return DTYPES[name.lower()]

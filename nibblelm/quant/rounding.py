@@ -1,0 +1,121 @@
+"""Round-to-nearest quantization, with a short search for each group's scale."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nibblelm.errors import NibbleError
+from nibblelm.models.spec import ModelSpec
+from nibblelm.models.weights import Head, Layer, Linear, Weights
+from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix, ScaleRule
+from nibblelm.quant.plan import FLOAT_DTYPES, Format
+
+CHUNK_WEIGHTS = 2**17  # rounded at once: the fp32 temporaries stay in cache
+CODE_RANGES = {4: (-8, 7), 8: (-127, 127)}
+# Where a 4-bit group's largest weight may land, in steps from zero.
+SIGNED_REACHES = (8.0, 7.6, 8.4, 8.8)
+UNSIGNED_REACHES = (7.5, 7.0, 8.0, 8.5)
+
+
+@dataclass(frozen=True)
+class RoundedWeights:
+    """A `Weights[Matrix]` that loads and rounds each part when it is asked for."""
+
+    weights: Weights[Tensor]
+    plan: Mapping[str, Format]
+    rule: ScaleRule
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.weights.spec
+
+    def embedding(self) -> Matrix:
+        return self._matrix("embedding", self.weights.embedding())
+
+    def layer(self, index: int) -> Layer[Matrix]:
+        def rounded(name: str, linear: Linear[Tensor]) -> Linear[Matrix]:
+            return Linear(self._matrix(f"layers.{index}.{name}", linear.weight), linear.bias)
+
+        layer = self.weights.layer(index)
+        return Layer(
+            attention_norm=layer.attention_norm,
+            qkv=rounded("qkv", layer.qkv),
+            out=rounded("out", layer.out),
+            ffn_norm=layer.ffn_norm,
+            gate_up=rounded("gate_up", layer.gate_up),
+            down=rounded("down", layer.down),
+        )
+
+    def head(self) -> Head[Matrix]:
+        head = self.weights.head()
+        return Head(head.norm, None if head.weight is None else self._matrix("head", head.weight))
+
+    def _matrix(self, name: str, weight: Tensor) -> Matrix:
+        target = self.plan[name]
+        if target.encoding == "int4" or target.encoding == "int8":
+            assert target.group_size is not None
+            bits = 4 if target.encoding == "int4" else 8
+            matrix = round_matrix(weight, bits, target.group_size, self.rule)
+            if not _is_finite(matrix.scales):
+                raise NibbleError(
+                    f"{name} has weights so large that their scales overflow {self.rule.dtype}. "
+                    "Check the checkpoint, or export with --quantize none."
+                )
+            return matrix
+        stored = weight.to(FLOAT_DTYPES[target.encoding])
+        if not _is_finite(stored):
+            raise NibbleError(f"{name} overflows {target.encoding}. Export with --dtype fp32.")
+        return stored
+
+
+def round_matrix(weight: Tensor, bits: int, group_size: int, rule: ScaleRule) -> QuantizedMatrix:
+    rows, columns = weight.shape
+    padded = columns + -columns % BLOCK
+    codes = torch.empty(rows, padded, dtype=torch.int8)
+    scales = torch.empty(rows, padded // group_size, dtype=rule.dtype)
+    step = max(1, CHUNK_WEIGHTS // padded)
+    for start in range(0, rows, step):
+        chunk = slice(start, start + step)
+        groups = functional.pad(weight[chunk].float(), (0, padded - columns))
+        groups = groups.unflatten(1, (-1, group_size))
+        scale = choose_scales(groups, bits, rule)
+        codes[chunk] = nearest_codes(groups, scale, bits).flatten(1)
+        scales[chunk] = scale.squeeze(-1)
+    return QuantizedMatrix(codes, scales, bits, columns)
+
+
+def choose_scales(groups: Tensor, bits: int, rule: ScaleRule) -> Tensor:
+    """[..., group_size] -> [..., 1]: fp32 scales that the rule's dtype holds exactly."""
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peak = torch.maximum(-low, high)
+    if bits == 8:
+        return _storable(peak / 127, rule)
+
+    # A signed scale sends the largest weight to the negative side, which has the extra level.
+    sign = torch.where(high > -low, -1.0, 1.0) if rule.signed else 1.0
+    best, least = peak, torch.full_like(peak, torch.inf)
+    for index, reach in enumerate(SIGNED_REACHES if rule.signed else UNSIGNED_REACHES):
+        scale = sign * _storable(peak / reach, rule)
+        residual = nearest_codes(groups, scale, bits).mul_(scale).sub_(groups)
+        error = torch.linalg.vector_norm(residual, dim=-1, keepdim=True)
+        best = torch.where(error < least, scale, best) if index else scale
+        least = torch.minimum(error, least)
+    return best
+
+
+def nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (groups / scales).round_().clamp_(*CODE_RANGES[bits])
+
+
+def _storable(magnitudes: Tensor, rule: ScaleRule) -> Tensor:
+    """Round to the rule's dtype, never to zero, so that an all-zero group divides safely."""
+    limits = torch.finfo(rule.dtype)
+    smallest = limits.smallest_normal * (limits.eps if rule.signed else 1)
+    return magnitudes.clamp(min=smallest).to(rule.dtype).float()
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
