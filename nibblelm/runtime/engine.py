@@ -1,0 +1,83 @@
+"""The one loop. Callers take turns to run its steps, and each step serves them all."""
+
+import threading
+from collections.abc import Callable
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.program import Program
+from nibblelm.runtime.requests import Request
+from nibblelm.runtime.scheduler import Scheduler
+
+# Ctrl-C can cut a notification short, so a waiting thread also looks for itself this often.
+_RECHECK_SECONDS = 0.1
+
+
+class Engine:
+    """Has no thread of its own: a lone caller pays for no hand-over, and an idle one no CPU."""
+
+    def __init__(self, program: Program, cache_tokens: int) -> None:
+        pages = -(-cache_tokens // program.page_tokens)
+        program.allocate_cache(pages)
+        self._program = program
+        self._scheduler: Scheduler[Request] = Scheduler(
+            pages, program.page_tokens, program.max_step_tokens, program.copy_page
+        )
+        self._lock = threading.Lock()
+        self._stepped = threading.Condition(self._lock)
+        self._driver: int | None = None  # the thread whose turn it is
+        self._mid_update = False  # stays set if an interrupt leaves the scheduler half changed
+        self._clear_asked = False
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. To cancel it, set its `finished`."""
+        self._scheduler.add(request)
+
+    def clear_cache(self) -> None:
+        self._clear_asked = True
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        """Run steps, or wait while another thread does, until `ready()`."""
+        me = threading.get_ident()
+        while not ready():
+            try:
+                with self._lock:
+                    if self._driver is not None:
+                        self._stepped.wait(_RECHECK_SECONDS)
+                        continue
+                    self._driver = me
+                if not ready():
+                    self._step()
+            finally:
+                if self._driver == me:
+                    self._driver = None
+                    with self._lock:
+                        self._stepped.notify_all()
+
+    def _step(self) -> None:
+        must_reset = self._mid_update or self._clear_asked
+        self._mid_update = True
+        if must_reset:
+            self._clear_asked = False
+            self._scheduler.reset()
+        step, chunks = self._scheduler.plan()
+        self._mid_update = False
+        if not chunks:
+            return
+
+        # An interrupt from here to the commit costs nothing: the same tokens are planned again.
+        try:
+            logits = self._program.step(step)
+        except NibbleError as error:
+            for chunk in chunks:
+                chunk.sequence.fail(error)
+            return
+        for request, _, rows in chunks:
+            if rows.start < rows.stop:
+                try:
+                    request.accept(logits[rows])
+                except NibbleError as error:
+                    request.fail(error)
+
+        self._mid_update = True
+        self._scheduler.commit(chunks)
+        self._mid_update = False

@@ -1,0 +1,113 @@
+"""Any kind of prompt to checked token ids."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.manifest import TextConfig
+from nibblelm.runtime.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nibblelm.runtime.template import ChatTemplate
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+# Far above any real text's average. Past it, a prompt is refused without being tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 100
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class PromptEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, config: TextConfig, vocab_size: int, context: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._config = config
+        self._vocab_size = vocab_size
+        self._context = context
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """Ids that are in the vocabulary and leave room in the context for a reply."""
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            return self.check_ids(self.encode_text(prompt), reserve=1)
+        if is_chat(prompt):
+            return self.check_ids(self._encode_messages(prompt), reserve=1)
+        return self.check_ids(prompt, reserve=1)
+
+    def encode_text(self, text: str) -> list[int]:
+        _check_text(text, "The prompt")
+        return self._with_bos(self._tokenizer.encode(text))
+
+    def check_ids(self, ids: object, reserve: int) -> list[int]:
+        if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
+            raise NibbleError(
+                "A prompt is a string, a list of token ids or a list of messages, "
+                f"not {reprlib.repr(ids)}."
+            )
+        tokens = list(ids)
+        if not tokens:
+            raise NibbleError("The prompt is empty, and the model needs a token to start from.")
+        if len(tokens) + reserve > self._context:
+            raise self._too_long(f"{len(tokens):,} tokens")
+        for token in tokens:
+            is_integer = isinstance(token, int | Integral) and not isinstance(token, bool)
+            if not is_integer or not 0 <= token < self._vocab_size:
+                raise NibbleError(
+                    f"{reprlib.repr(token)} is not a token id: this model's are whole numbers "
+                    f"from 0 to {self._vocab_size - 1}."
+                )
+        return [int(token) for token in tokens]
+
+    def _encode_messages(self, messages: Sequence[Any]) -> list[int]:
+        for number, message in enumerate(messages):
+            for key in ("role", "content"):
+                if not isinstance(message, Mapping) or key not in message:
+                    raise NibbleError(f"Message {number} has no {key!r}.")
+                _check_text(message[key], f"The {key} of message {number}")
+        self._check_characters(sum(len(message["content"]) for message in messages))
+        return self._with_bos(self._template.encode(messages))
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._config.chat_template is None:
+            raise NibbleError(
+                "This model has no chat template, so it cannot take messages. "
+                "Give it a string, or use the model's instruct version."
+            )
+        from nibblelm.runtime.template import ChatTemplate
+
+        return ChatTemplate(
+            self._config.chat_template, self._config.special_tokens, self._tokenizer
+        )
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        bos = self._config.bos_id
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    def _check_characters(self, count: int) -> None:
+        if count > self._context * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{count:,} characters")
+
+    def _too_long(self, size: str) -> NibbleError:
+        return NibbleError(
+            f"The prompt is too long: it has {size}, and the context holds {self._context:,} "
+            "tokens, the reply included. Shorten the prompt or raise the context."
+        )
+
+
+def _check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise NibbleError(f"{what} must be a string, not {reprlib.repr(text)}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise NibbleError(f"{what} is not valid UTF-8 at character {error.start}.") from None

@@ -1,0 +1,69 @@
+"""What can be asked of the engine: new tokens, or the logits of given ones.
+
+Ctrl-C may land after any call, in a thread that is serving another's request. So `accept` changes
+what the scheduler sees only in its last statements, which make no calls, and can be repeated.
+"""
+
+from abc import ABC, abstractmethod
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nibblelm.runtime.sampler import Sampler
+from nibblelm.runtime.scheduler import Sequence
+
+
+class Request(Sequence, ABC):
+    error: Exception | None = None
+
+    @abstractmethod
+    def accept(self, logits: NDArray[np.float32]) -> None:
+        """Take the [rows, vocabulary] logits of the positions from `first_wanted` on."""
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.finished = error, True
+
+
+class Generation(Request):
+    """Samples until it meets a stop id or holds `max_length` tokens, the prompt's included."""
+
+    def __init__(
+        self, prompt: list[int], sampler: Sampler, max_length: int, stop_ids: frozenset[int]
+    ) -> None:
+        super().__init__(prompt.copy())
+        self.finished = len(prompt) >= max_length
+        self.prompt_tokens = len(prompt)
+        self.stop_ids = stop_ids
+        self.sampled_at: list[float] = []  # the time of each new token
+        self._sampler = sampler
+        self._max_length = max_length
+
+    def accept(self, logits: NDArray[np.float32]) -> None:
+        token = self._sampler.sample(logits[0], self.tokens)
+        is_last = token in self.stop_ids or len(self.tokens) + 1 == self._max_length
+        self.sampled_at += [perf_counter()]
+        self.tokens += [token]
+        if is_last:
+            self.finished = True
+
+
+class Scoring(Request):
+    """Collects the logits of every position."""
+
+    def __init__(self, tokens: list[int], vocab_size: int) -> None:
+        super().__init__(tokens)
+        self.logits = np.empty((len(tokens), vocab_size), np.float32)
+        self._filled = 0
+
+    @property
+    def first_wanted(self) -> int:
+        return self._filled
+
+    def accept(self, logits: NDArray[np.float32]) -> None:
+        end = self._filled + len(logits)
+        is_last = end == len(self.tokens)
+        self.logits[self._filled : end] = logits
+        self._filled = end
+        if is_last:
+            self.finished = True

@@ -1,0 +1,91 @@
+"""Messages to token ids, through the model's own chat template."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.tokenizer import Tokenizer
+
+
+class ChatTemplate:
+    """Renders as transformers does, but only the template itself can write a control token."""
+
+    def __init__(self, source: str, special_tokens: dict[str, str], tokenizer: Tokenizer) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
+        try:
+            self._template = environment.from_string(source, globals=names)
+        except TemplateError as error:
+            raise NibbleError(f"The model's chat template is not valid Jinja: {error}") from error
+        self._tokenizer = tokenizer
+        # While the template runs, a quoted control token is these digits and then its id.
+        self._mask = f"{int.from_bytes(os.urandom(16)):040}"
+        self._spellings = {index: text for text, index in tokenizer.control_ids.items()}
+
+    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The transcript, up to where the assistant's reply begins."""
+        try:
+            text = self._template.render(
+                messages=self._hide(messages),
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise NibbleError(f"The chat template refused these messages: {error}") from error
+        if self._mask not in text:
+            return self._tokenizer.encode(text)
+        parts = self._tokenizer.split(text)
+        return self._tokenizer.encode_parts(
+            [self._reveal(part) if isinstance(part, str) else part for part in parts]
+        )
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            ids = self._tokenizer.control_ids
+            return self._tokenizer.control_pattern.sub(
+                lambda found: f"{self._mask}{ids[found[0]]:010}", value
+            )
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._hide(item) for item in value]
+        return value
+
+    def _reveal(self, text: str) -> str:
+        return re.sub(self._mask + r"(\d{10})", lambda found: self._spellings[int(found[1])], text)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Unlike Jinja's own filter, this leaves HTML characters and the order of keys alone."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
