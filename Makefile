@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+NATIVE_SOURCES := $(shell find native -type f)
+CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-quick test-full lint format
+
+demo: $(INSTALLED)
+	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --calibrate off --output-pte-path smol.pte
+	$(BIN)/nibblelm generate smol.pte --prompt "The capital of France is"
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-quick: lint
+	$(BIN)/pytest -m "not slow and not real_model"
+
+test-full: lint
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Building in this environment, not an isolated one, spares each rebuild a new copy of ExecuTorch.
+# The export extra goes in with the build tools, so that its pin decides which torch is installed.
+PRINT_REQUIREMENTS := import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
+	print(*toml["build-system"]["requires"], *toml["project"]["optional-dependencies"]["export"], sep="\n")
+
+$(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
+	$(BIN)/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --requirement $(VENV)/requirements.txt --group dev
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[export]"
+	touch $@
