@@ -1,0 +1,77 @@
+"""The `nibblelm` command.
+
+A command is a module named in `COMMANDS`, with a docstring (its help), `EXAMPLES`,
+`add_arguments(parser)` and `run(args)`. Every one is imported to build the parser, so each imports
+what is slow inside `run`.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from nibblelm.cli.flags import UsageError
+from nibblelm.errors import NibbleError
+
+COMMANDS = ("export", "generate", "inspect", "bench")
+
+DESCRIPTION = "Quantize a language model to one small file, and run it fast on a CPU."
+EXAMPLES = """\
+  nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
+  nibblelm generate smol.pte --prompt "The capital of France is"
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. Wrong usage exits with 2, as argparse does."""
+    args = build_parser().parse_args(argv)
+    # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
+    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except UsageError as error:
+        args.parser.error(str(error))
+    except NibbleError as error:
+        return fail(str(error))
+    except BrokenPipeError:
+        # Python flushes stdout once more at exit, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return fail("stopped, because the reader of the output closed it")
+    except OSError as error:
+        return fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except KeyboardInterrupt:
+        return fail("interrupted")
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nibblelm",
+        description=DESCRIPTION,
+        epilog=f"examples:\n{EXAMPLES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(
+            name,
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=f"examples:\n{module.EXAMPLES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # or each new flag could break a script that shortens an old one
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+    return parser
+
+
+def fail(message: str) -> int:
+    print(f"nibblelm: {message}", file=sys.stderr)
+    return 1

@@ -1,0 +1,1 @@
+"""Comparisons with other engines and with the limits of the machine."""

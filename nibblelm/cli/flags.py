@@ -1,0 +1,118 @@
+"""Groups of flags that commands share, each with the function that reads it back."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import nibblelm
+from nibblelm.errors import NibbleError
+
+if TYPE_CHECKING:
+    from nibblelm.models.source import ModelSource
+    from nibblelm.runtime.model import Model
+
+
+class UsageError(Exception):
+    """Flags that parse one by one but make no sense together."""
+
+
+def count(text: str) -> int:
+    if int(text) < 0:
+        raise ArgumentTypeError(f"must be 0 or more, not {text}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+def add_json(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument("--json", action="store_true", help=f"print {what} as JSON")
+
+
+def add_source(parser: ArgumentParser, description: str | None = None) -> None:
+    add = parser.add_argument_group("checkpoint", description).add_argument
+    add("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
+    add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
+    add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
+    add("--hf-token", metavar="TOKEN", help="for gated models (default: your saved login)")
+    add("--model-directory", type=Path, metavar="DIR", help="where downloads are kept")
+
+
+def model_source(args: Namespace) -> ModelSource:
+    from nibblelm.models.source import ModelSource
+
+    if args.model is None and args.checkpoint_path is None:
+        raise UsageError("name a MODEL, or give --checkpoint-path")
+    return ModelSource(
+        model=args.model,
+        checkpoint_path=args.checkpoint_path,
+        tokenizer_path=args.tokenizer_path,
+        params_path=args.params_path,
+        hf_token=args.hf_token,
+        model_directory=args.model_directory,
+    )
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "fast"], help="both mean the CPU")
+
+
+def add_threads(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=positive, metavar="N", help="default: the cores this process may use"
+    )
+
+
+def add_target(parser: ArgumentParser) -> None:
+    """What to run, and with how many threads and how much context."""
+    add = parser.add_argument
+    add("model", nargs="?", metavar="TARGET", help="an exported file")
+    add("--pte-path", type=Path, metavar="FILE", help="an exported file; TARGET is then not used")
+    add("--context", type=positive, metavar="N", help="tokens to hold (default: set at export)")
+    add_threads(parser)
+    add_device(parser)
+    add_source(parser, "Accepted beside --pte-path, and neither downloaded nor opened.")
+
+
+def load_target(args: Namespace) -> Model:
+    path = args.pte_path or args.model
+    if path is None:
+        raise UsageError("name a file made by `nibblelm export`, as TARGET or with --pte-path")
+    return nibblelm.load(path, threads=args.threads, context=args.context)
+
+
+SAMPLING: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": positive, "metavar": "N", "help": "stop after this many tokens"},
+    "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
+    "top_k": {"type": count, "metavar": "K", "help": "keep the K likeliest tokens; 0 keeps all"},
+    "top_p": {"type": float, "metavar": "P", "help": "keep the likeliest tokens that sum to P"},
+    "min_p": {"type": float, "metavar": "P", "help": "drop tokens under P times the likeliest"},
+    "repetition_penalty": {"type": float, "metavar": "R", "help": "above 1 discourages repeats"},
+    "seed": {"type": count, "metavar": "N", "help": "make the text repeatable"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end before TEXT; may be repeated"},
+}
+
+
+def add_sampling(parser: ArgumentParser, **defaults: float) -> None:
+    group = parser.add_argument_group("sampling")
+    for name, settings in SAMPLING.items():
+        flag = group.add_argument(f"--{name.replace('_', '-')}", **settings)
+        if name in defaults:
+            flag.default = defaults[name]
+            flag.help = f"{flag.help} (default: %(default)s)"
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    from nibblelm.runtime.options import Options
+
+    options = {name: value for name in SAMPLING if (value := getattr(args, name)) is not None}
+    try:
+        Options(**options)
+    except NibbleError as error:
+        raise UsageError(str(error)) from None
+    return options

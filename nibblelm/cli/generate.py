@@ -1,0 +1,75 @@
+"""Continue a prompt, as raw text."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.cli import flags
+from nibblelm.cli.output import megabytes, print_json, table
+
+if TYPE_CHECKING:
+    from nibblelm.runtime.completion import Completion
+    from nibblelm.runtime.model import Model
+
+EXAMPLES = """\
+  nibblelm generate smol.pte --prompt "The capital of France is"
+  nibblelm generate smol.pte --prompt "1, 2, 3," --temperature 0 --stop " 10"
+  nibblelm generate smol.pte --num-samples 3 --seed 0 --json
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompt", default="Hello, my name is", metavar="TEXT", help="default: %(default)r")
+    add("--num-samples", type=flags.positive, default=1, metavar="N", help="continue it N times")
+    flags.add_json(parser, "each completion")
+    flags.add_sampling(parser, max_new_tokens=200, temperature=0.8, top_k=200)
+    flags.add_target(parser)
+
+
+def run(args: Namespace) -> None:
+    from dataclasses import asdict
+
+    options = flags.sampling_options(args)
+    model = flags.load_target(args)
+    completions = []
+    for sample in range(args.num_samples):
+        if args.seed is not None:
+            options["seed"] = args.seed + sample
+        if args.json:
+            completion = model.generate(args.prompt, **options)
+            print_json(asdict(completion))
+        else:
+            completion = print_stream(model, args.prompt, options)
+        completions.append(completion)
+    print(f"\n{table(figures(model, completions))}", file=sys.stderr)
+
+
+def print_stream(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
+    stream = model.stream(prompt, **options)
+    if sys.stdout.isatty():
+        print(prompt, end="", flush=True)
+    try:
+        for piece in stream:
+            print(piece, end="", flush=True)
+    finally:
+        print(flush=True)
+    return stream.completion
+
+
+def figures(model: Model, completions: list[Completion]) -> Iterator[tuple[str, str]]:
+    from nibblelm.verify import speed
+
+    first = completions[0]  # later samples find the prompt in the cache
+    yield "First token", f"{first.timings.first_token_seconds * 1e3:,.1f} ms"
+    yield "Prefill", str(speed.prefill_rate(first))
+    decode = speed.decode_rate(completions)
+    if decode.tokens:
+        bandwidth = decode.per_second * speed.weight_bytes_per_token(model.manifest)
+        yield "Decode", str(decode)
+        yield "Bandwidth", f"{bandwidth / 1e9:,.1f} GB/s of weights"
+    yield "Peak memory", megabytes(speed.peak_memory())
+    yield "Kernels", f"{model.kernels}, threads: {model.threads}"

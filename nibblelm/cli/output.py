@@ -1,0 +1,52 @@
+"""The forms that output takes: aligned rows, JSON lines and progress bars."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from nibblelm.progress import Progress
+
+
+def table(rows: Iterable[tuple[str, str]]) -> str:
+    """Labels and values in two columns. Plain text, so it reads the same in a log."""
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar on stderr for each stage of the work. A log gets each bar once, as it ended."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    display = bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        console=Console(file=sys.stderr),
+        redirect_stdout=False,
+    )
+
+    def track(steps: int, description: str, /) -> Iterator[int]:
+        display.start()  # not sooner: a download draws bars of its own
+        task = display.add_task(description, total=steps)
+        for step in range(steps):
+            yield step
+            display.advance(task)
+
+    try:
+        yield track
+    finally:
+        if display.tasks:
+            display.stop()

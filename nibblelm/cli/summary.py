@@ -1,0 +1,64 @@
+"""What an artifact holds, in words. `export` closes with these rows and `inspect` adds to them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from nibblelm.cli.output import megabytes
+from nibblelm.runtime.manifest import Manifest, StoredMatrix
+
+RUNS_IN = {"fused": "nibblelm, or a C++ app that links its operators; not a stock ExecuTorch app"}
+
+# Counts are of the checkpoint's linears, some of which are stored as one matrix.
+FUSED_LINEARS = {"qkv": 3, "gate_up": 2}
+
+
+def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
+    matrices = {matrix.name: matrix for matrix in manifest.matrices}
+    embedding = matrices.pop("embedding")
+    tied = "head" not in matrices
+    matrices.setdefault("head", embedding)
+
+    formats: Counter[str] = Counter()
+    fallbacks: Counter[str] = Counter()
+    for name, matrix in matrices.items():
+        linears = FUSED_LINEARS.get(name.rpartition(".")[2], 1)
+        formats[storage(matrix)] += linears
+        if matrix.asked_group_size:
+            fallbacks[fallback(matrix)] += linears
+    notes = [f"{linear_count(linears)}: {note}" for note, linears in fallbacks.items()]
+    if embedding.asked_group_size:
+        notes.append(f"the embedding: {fallback(embedding)}")
+
+    yield "Model", f"{manifest.model}, {manifest.parameters / 1e6:,.1f}M weights"
+    yield "Embedding", storage(embedding) + (", shared with the head" if tied else "")
+    yield from labelled("Linears", [f"{linears} in {form}" for form, linears in formats.items()])
+    yield from labelled("Group-size fallbacks", notes or ["none"])
+    yield "Activations", manifest.activations
+    yield "Bits per weight", f"{8 * manifest.weight_bytes / manifest.parameters:.2f}"
+    yield "File", f"{path}, {megabytes(path.stat().st_size)}"
+    yield "Runs in", RUNS_IN[manifest.backend]
+
+
+def storage(matrix: StoredMatrix) -> str:
+    if matrix.group_size is None:
+        return matrix.encoding
+    if matrix.group_size >= matrix.columns:
+        return f"{matrix.encoding}, a scale per row"
+    return f"{matrix.encoding}, groups of {matrix.group_size}"
+
+
+def fallback(matrix: StoredMatrix) -> str:
+    return (
+        f"groups of {matrix.group_size}, "
+        f"since {matrix.asked_group_size} does not fit width {matrix.columns}"
+    )
+
+
+def linear_count(linears: int) -> str:
+    return "1 linear" if linears == 1 else f"{linears} linears"
+
+
+def labelled(label: str, values: list[str]) -> Iterator[tuple[str, str]]:
+    for index, value in enumerate(values):
+        yield ("" if index else label), value

@@ -1,0 +1,126 @@
+"""Speed and memory as a user of the Python API meets them, sampling and detokenizing included."""
+
+import random
+import re
+import resource
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+import nibblelm
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.artifact import Artifact
+from nibblelm.runtime.completion import Completion
+from nibblelm.runtime.manifest import Manifest
+from nibblelm.runtime.model import Model
+
+
+@dataclass(frozen=True)
+class Rate:
+    tokens: int
+    seconds: float
+
+    @property
+    def per_second(self) -> float:
+        return self.tokens / self.seconds
+
+    def __str__(self) -> str:
+        return f"{self.per_second:,.1f} tokens/s over {self.tokens:,}"
+
+
+@dataclass(frozen=True)
+class Result:
+    phase: Literal["prefill", "decode"]
+    tokens: int
+    depth: int  # tokens in the context beforehand
+    tokens_per_second: float  # the median of `runs`
+    runs: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: str
+    threads: int
+    results: tuple[Result, ...]
+    weight_bytes_per_token: int
+    peak_memory_bytes: int
+
+
+def prefill_rate(completion: Completion) -> Rate:
+    """Tokens found in the cache took no work, so they do not count."""
+    computed = completion.prompt_tokens - completion.cached_tokens
+    return Rate(computed, completion.timings.first_token_seconds)
+
+
+def decode_rate(completions: Sequence[Completion]) -> Rate:
+    """A completion's first token comes out of prefill, so it does not count."""
+    return Rate(
+        sum(max(len(completion.token_ids) - 1, 0) for completion in completions),
+        sum(completion.timings.decode_seconds for completion in completions),
+    )
+
+
+def weight_bytes_per_token(manifest: Manifest) -> int:
+    """A decode step reads each matrix whole, but one row of an embedding that is not the head."""
+    matrices = {matrix.name: matrix for matrix in manifest.matrices}
+    if "head" not in matrices:
+        return manifest.weight_bytes
+    embedding = matrices["embedding"]
+    return manifest.weight_bytes - embedding.bytes + embedding.bytes // embedding.rows
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident, mapped weights included."""
+    if sys.platform == "linux":
+        # Here ru_maxrss survives exec, so it may be the peak of whatever started us.
+        status = Path("/proc/self/status").read_bytes()
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+) kB", status)[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS counts in bytes
+
+
+def benchmark(
+    path: Path,
+    *,
+    prefill: int | None = None,
+    decode: int | None = None,
+    depths: Sequence[int] = (0,),
+    repeats: int = 5,
+    threads: int | None = None,
+) -> Report:
+    """Time prefill, and decode at each depth. Default sizes shrink to fit a short context."""
+    limit = Artifact.open(path).manifest.max_context
+    prefill = prefill or min(256, limit - 1)
+    decode = decode or min(128, limit // 2)
+    # Decoding starts from a prompt of one token at least, and prefill yields one token more.
+    context = max(prefill, max(1, *depths) + decode) + 1
+    if context > limit:
+        raise NibbleError(
+            f"this benchmark needs a context of {context:,} tokens, but {path} holds at most "
+            f"{limit:,}. Ask for a shorter prefill, decode or depth."
+        )
+    model = nibblelm.load(path, threads=threads, context=context)
+    cold_run(model, prefill, 2)  # pages the weights in
+
+    runs = [prefill_rate(cold_run(model, prefill, 1)).per_second for _ in range(repeats)]
+    results = [Result("prefill", prefill, 0, median(runs), tuple(runs))]
+    for depth in depths:
+        completions = [cold_run(model, max(1, depth), decode + 1) for _ in range(repeats)]
+        runs = [decode_rate([completion]).per_second for completion in completions]
+        results.append(Result("decode", decode, depth, median(runs), tuple(runs)))
+    return Report(
+        kernels=model.kernels,
+        threads=model.threads,
+        results=tuple(results),
+        weight_bytes_per_token=weight_bytes_per_token(model.manifest),
+        peak_memory_bytes=peak_memory(),
+    )
+
+
+def cold_run(model: Model, prompt_tokens: int, new_tokens: int) -> Completion:
+    """Generate from random tokens with the default sampling, and nothing in the cache."""
+    prompt = random.Random(0).choices(range(model.manifest.vocab_size), k=prompt_tokens)
+    model.clear_cache()
+    return model.generate(prompt, max_new_tokens=new_tokens, ignore_eos=True, seed=0)
