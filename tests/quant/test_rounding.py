@@ -1,0 +1,109 @@
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization import (
+    Int8DynamicActivationIntxWeightConfig,
+    IntxWeightOnlyConfig,
+    PerGroup,
+    quantize_,
+)
+
+from nibblelm.errors import NibbleError
+from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.source import ModelSource
+from nibblelm.quant import rounding
+from nibblelm.quant.activations import round_activations
+from nibblelm.quant.matrix import ScaleRule
+from nibblelm.quant.plan import plan_formats
+from nibblelm.quant.recipe import parse_recipe
+from nibblelm.quant.rounding import RoundedWeights, round_matrix
+from tests.tiny import make_llama2c_checkpoint
+
+SIGNED, UNSIGNED = ScaleRule(torch.float16, True), ScaleRule(torch.bfloat16, False)
+each_rule = pytest.mark.parametrize("rule", [SIGNED, UNSIGNED], ids=["signed", "unsigned"])
+
+
+def noise(*shape, seed=0):
+    return 0.1 * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@each_rule
+@pytest.mark.parametrize("group", [32, 256])
+def test_a8w4dq_is_at_least_as_close_as_torchao(rule, group):
+    weight, x = noise(128, 512), noise(64, 512, seed=1)
+    theirs = nn.Sequential(nn.Linear(512, 128, bias=False))
+    theirs[0].weight.data = weight.clone()
+    config = Int8DynamicActivationIntxWeightConfig(
+        weight_dtype=torch.int4, weight_granularity=PerGroup(group)
+    )
+    quantize_(theirs, config)
+    ours = round_activations(x) @ round_matrix(weight, 4, group, rule).dequantize().T
+    assert ours.dist(x @ weight.T) <= theirs(x).dist(x @ weight.T)
+
+
+@each_rule
+def test_embedding_is_at_least_as_close_as_torchao(rule):
+    table = noise(128, 288)
+    theirs = nn.Sequential(nn.Embedding.from_pretrained(table.clone()))
+    config = IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
+    quantize_(theirs, config, lambda module, _: isinstance(module, nn.Embedding))
+    ours = round_matrix(table, 4, 32, rule).dequantize()
+    assert ours.dist(table) <= theirs(torch.arange(128)).dist(table)
+
+
+@each_rule
+@pytest.mark.parametrize(("bits", "tolerance"), [(4, 0.1), (8, 0.007)])
+def test_padding_zero_rows_and_chunks(monkeypatch, rule, bits, tolerance):
+    weight = noise(50, 100)
+    weight[3], weight[4] = 0, 1e-40
+    matrix = round_matrix(weight, bits, 32, rule)
+    assert matrix.codes.shape == (50, 128)
+    assert not matrix.codes[:, 100:].any() and not matrix.codes[3:5].any()
+    assert matrix.dequantize().dist(weight) < tolerance * weight.norm()
+    assert rule.signed or matrix.scales.min() >= torch.finfo(rule.dtype).smallest_normal
+    monkeypatch.setattr(rounding, "CHUNK_WEIGHTS", 7 * 128)
+    assert torch.equal(round_matrix(weight, bits, 32, rule).dequantize(), matrix.dequantize())
+
+
+def test_signed_scale_maps_the_largest_weight_to_minus_eight():
+    weight = noise(500, 32)
+    codes = round_matrix(weight, 4, 32, SIGNED).codes
+    assert (codes.gather(1, weight.abs().argmax(1, keepdim=True)) == -8).all()
+    assert codes.max() == 7
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bf16_and_its_fp32_copy_give_the_same_codes(bits):
+    weight = noise(64, 96).bfloat16()
+    narrow, wide = (round_matrix(w, bits, 32, SIGNED) for w in (weight, weight.float()))
+    assert torch.equal(narrow.codes, wide.codes) and torch.equal(narrow.scales, wide.scales)
+
+
+def rounded(folder, recipe, on_read):
+    checkpoint = open_checkpoint(ModelSource(checkpoint_path=make_llama2c_checkpoint(folder)))
+    tensors = replace(checkpoint.tensors, read=lambda name: on_read(checkpoint.tensors.read(name)))
+    plan = plan_formats(parse_recipe(recipe, "fp16"), checkpoint.spec, checkpoint.dtype)
+    return RoundedWeights(replace(checkpoint, tensors=tensors), plan, SIGNED)
+
+
+@pytest.mark.parametrize("recipe", ["int4", "int8", "none"])
+def test_fp16_overflow_names_the_matrix(tmp_path, recipe):
+    with pytest.raises(NibbleError, match=r"layers\.1\.qkv.*overflow"):
+        rounded(tmp_path, recipe, lambda tensor: tensor * 1e9).layer(1)
+
+
+def test_layers_are_loaded_and_released_one_at_a_time(tmp_path):
+    loaded = []
+
+    def watch(tensor):
+        loaded.append(weakref.ref(tensor))
+        return tensor
+
+    weights = rounded(tmp_path, "int4", watch)
+    assert not loaded
+    weights.layer(0)
+    assert len(loaded) == 9
+    assert all(tensor() is None for tensor in loaded)
