@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from nibblelm import _native
+from nibblelm._native import sample as sample_row
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.options import Options
 
@@ -36,7 +36,7 @@ class Sampler:
             self._penalize(logits, tokens)
         index = len(tokens) - self._prompt_tokens
         self._uniforms.extend(islice(self._draws, index + 1 - len(self._uniforms)))
-        token: int = _native.sample(logits, *self._filters, self._uniforms[index])
+        token: int = sample_row(logits, *self._filters, self._uniforms[index])
         if token < 0:
             raise NibbleError(
                 f"The logits after {len(tokens)} tokens are not finite. Either the model's "

@@ -95,6 +95,7 @@ class Scheduler(Generic[S]):
             sequence.computed = end
             for number in filled:
                 self._publish(sequence, number)
+        self._drop_finished()
 
     def _drop_finished(self) -> None:
         for at in reversed(range(self._running)):

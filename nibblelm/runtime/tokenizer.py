@@ -111,7 +111,8 @@ class HuggingFaceTokenizer(Tokenizer):
                 for index, token in self._controls.items()
             ]
         )
-        real_ids = {tokenizer.token_to_id(name): index for index, name in stand_ins.items()}
+        vocabulary = tokenizer.get_vocab()
+        real_ids = {vocabulary[name]: index for index, name in stand_ins.items()}
         return tokenizer, stand_ins, real_ids
 
     def _parse(self) -> tokenizers.Tokenizer:

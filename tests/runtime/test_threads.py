@@ -1,0 +1,45 @@
+import pytest
+
+from nibblelm import NibbleError
+from nibblelm.runtime.threads import choose_threads, linux_cores
+
+CPU = "sys/devices/system/cpu/cpu"
+SMT = {f"{CPU}{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+ARM = {f"{CPU}{n}/cpu_capacity": rating for n, rating in enumerate([400] * 4 + [870] * 3 + [1024])}
+ATOM = {"sys/devices/cpu_atom/cpus": "2-6,7"}
+V2 = {"proc/self/cgroup": "0::/pod/box", "sys/fs/cgroup/pod/box/cpu.max": "max 100000"}
+V1 = {
+    "proc/self/cgroup": "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a",
+    "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "expected"),
+    [
+        ({}, range(8), 8),
+        ({}, [1, 5, 6], 3),
+        (SMT, range(8), 4),
+        (SMT, [0, 4, 5], 2),
+        (ARM, range(8), 4),
+        (ARM, range(3), 3),
+        (ATOM, range(8), 2),
+        (ATOM, range(4, 8), 4),
+        (V2, range(8), 8),
+        (V2 | {"sys/fs/cgroup/pod/cpu.max": "250000 100000"}, range(8), 2),
+        (V2 | {"sys/fs/cgroup/cpu.max": "50000 100000"}, range(8), 1),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "300000"}, range(8), 3),
+        (V1 | {"sys/fs/cgroup/cpu/cpu.cfs_quota_us": "-1"}, range(8), 8),
+    ],
+)
+def test_the_default_is_one_for_each_usable_fast_core(tmp_path, files, allowed, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert linux_cores(set(allowed), tmp_path) == expected
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True, 100_000])
+def test_a_bad_count_is_refused(threads):
+    with pytest.raises(NibbleError, match="threads"):
+        choose_threads(threads)
