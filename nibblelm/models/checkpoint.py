@@ -68,7 +68,8 @@ class Checkpoint:
         rows = self._read(f"{prefix}{module}.{kind}")
         if self.layout.adjacent_rope and module in (self.layout.q, self.layout.k):
             # [head, pair, 2] -> [head, 2, pair]. q and k move alike, so their products stay.
-            return rows.unflatten(0, (-1, self.spec.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            pairs = torch.unflatten(rows, 0, (-1, self.spec.head_dim // 2, 2))
+            return pairs.transpose(1, 2).flatten(0, 2)
         return rows
 
     def _read(self, name: str) -> Tensor:

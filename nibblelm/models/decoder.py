@@ -31,7 +31,7 @@ def rope(x: Tensor, frequencies: Tensor) -> Tensor:
 
 def attention(qkv: Tensor, spec: ModelSpec) -> Tensor:
     """Causal grouped-query attention: [batch, T, q + k + v] -> [batch, T, q]."""
-    heads = qkv.unflatten(-1, (-1, spec.head_dim)).transpose(1, 2)
+    heads = torch.unflatten(qkv, -1, (-1, spec.head_dim)).transpose(1, 2)
     q, k, v = heads.split_with_sizes([spec.n_heads, spec.n_kv_heads, spec.n_kv_heads], dim=1)
     frequencies = spec.rope_frequencies()
     q, k = rope(q, frequencies), rope(k, frequencies)

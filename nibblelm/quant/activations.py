@@ -10,7 +10,7 @@ from nibblelm.quant.matrix import BLOCK
 def round_activations(x: Tensor) -> Tensor:
     """Round [..., width] to int8 with one scale for every 32 inputs, and return it as floats."""
     width = x.shape[-1]
-    blocks = functional.pad(x.float(), (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK))
+    blocks = torch.unflatten(functional.pad(x.float(), (0, -width % BLOCK)), -1, (-1, BLOCK))
     peak = blocks.abs().amax(-1, keepdim=True)
     # A true division: `127 / peak` would multiply by a reciprocal, and round otherwise than C++.
     inverse = torch.full_like(peak, 127) / peak

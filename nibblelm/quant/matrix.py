@@ -31,7 +31,7 @@ class QuantizedMatrix:
         return self.codes.shape[1] // self.scales.shape[1]
 
     def dequantize(self) -> Tensor:
-        groups = self.codes.unflatten(1, (-1, self.group_size))
+        groups = torch.unflatten(self.codes, 1, (-1, self.group_size))
         return (groups * self.scales.float()[..., None]).flatten(1)[:, : self.columns]
 
 

@@ -1,4 +1,4 @@
-"""Round-to-nearest quantization, with a short search for each group's scale."""
+"""Round-to-nearest quantization, which looks at the weights alone."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,9 +15,8 @@ from nibblelm.quant.plan import FLOAT_DTYPES, Format
 
 CHUNK_WEIGHTS = 2**17  # rounded at once: the fp32 temporaries stay in cache
 CODE_RANGES = {4: (-8, 7), 8: (-127, 127)}
-# Where a 4-bit group's largest weight may land, in steps from zero.
-SIGNED_REACHES = (8.0, 7.6, 8.4, 8.8)
-UNSIGNED_REACHES = (7.5, 7.0, 8.0, 8.5)
+# Where a 4-bit group's largest weight may land under an unsigned scale, in steps from zero.
+REACHES = (7.5, 7.0, 8.0, 8.5)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def round_matrix(weight: Tensor, bits: int, group_size: int, rule: ScaleRule) ->
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         groups = functional.pad(weight[chunk].float(), (0, padded - columns))
-        groups = groups.unflatten(1, (-1, group_size))
+        groups = torch.unflatten(groups, 1, (-1, group_size))
         scale = choose_scales(groups, bits, rule)
         codes[chunk] = nearest_codes(groups, scale, bits).flatten(1)
         scales[chunk] = scale.squeeze(-1)
@@ -93,17 +92,18 @@ def choose_scales(groups: Tensor, bits: int, rule: ScaleRule) -> Tensor:
     peak = torch.maximum(-low, high)
     if bits == 8:
         return _storable(peak / 127, rule)
+    if rule.signed:
+        # The largest weight goes to the negative side, which has the extra level. A search from
+        # here lowers the weights' error but raises the model's KL, so there is none.
+        return torch.where(high > -low, -1.0, 1.0) * _storable(peak / 8, rule)
 
-    # A signed scale sends the largest weight to the negative side, which has the extra level.
-    sign = torch.where(high > -low, -1.0, 1.0) if rule.signed else 1.0
-    best, least = peak, torch.full_like(peak, torch.inf)
-    for index, reach in enumerate(SIGNED_REACHES if rule.signed else UNSIGNED_REACHES):
-        scale = sign * _storable(peak / reach, rule)
-        residual = nearest_codes(groups, scale, bits).mul_(scale).sub_(groups)
-        error = torch.linalg.vector_norm(residual, dim=-1, keepdim=True)
-        best = torch.where(error < least, scale, best) if index else scale
-        least = torch.minimum(error, least)
-    return best
+    def error(scales: Tensor) -> Tensor:
+        residual = nearest_codes(groups, scales, bits).mul_(scales).sub_(groups)
+        return residual.square_().sum(-1, keepdim=True)
+
+    candidates = [_storable(peak / reach, rule) for reach in REACHES]
+    best = torch.cat([error(scales) for scales in candidates], -1).argmin(-1, keepdim=True)
+    return torch.cat(candidates, -1).gather(-1, best)
 
 
 def nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
