@@ -6,6 +6,7 @@ what is slow inside `run`.
 """
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ EXAMPLES = """\
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Wrong usage exits with 2, as argparse does."""
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
     # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

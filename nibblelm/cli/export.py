@@ -1,6 +1,8 @@
 """Quantize a model and write it as one self-contained file."""
 
+import logging
 import sys
+import warnings
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,6 +45,7 @@ def run(args: Namespace) -> None:
             f"exporting needs {', '.join(missing)}. Install nibblelm with its `export` extra: "
             "in its source folder, pip install '.[export]'"
         )
+    hide_library_notices()
 
     from nibblelm.cli.summary import summary
     from nibblelm.export import export_model
@@ -59,3 +62,10 @@ def run(args: Namespace) -> None:
             progress=progress,
         )
     print(f"\n{table(summary(args.output_pte_path, manifest))}", file=sys.stderr)
+
+
+def hide_library_notices() -> None:
+    """What torch, torchao and ExecuTorch say about each other on every run. No user can mend it."""
+    logging.getLogger("torchao").setLevel(logging.ERROR)  # its CUDA kernels do not load on a CPU
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # torchao uses an old API
+    warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)

@@ -93,3 +93,11 @@ def test_one_token_has_no_decode_rate(cli, tiny_artifact):
 def test_a_prompt_longer_than_the_context_is_refused(cli, tiny_artifact):
     outcome = cli("generate", tiny_artifact, "--context", 64, "--prompt", "girl " * 100)
     outcome.assert_refused("prompt", "context", 64)
+
+
+def test_text_outside_the_locale_is_escaped(cli, cli_process, tiny_artifact, monkeypatch):
+    argv = ("generate", tiny_artifact, "--num-samples", 3, "--seed", 0)
+    assert not cli(*argv).out.isascii()
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    status, out, _ = cli_process(*argv)
+    assert (status, out.isascii()) == (0, True)
