@@ -1,0 +1,77 @@
+// nibblelm._native. Its types are declared in nibblelm/_native.pyi.
+#include <executorch/runtime/platform/platform.h>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/call_operator.h"
+#include "kernels/cache.h"
+#include "kernels/sample.h"
+#include "operators/fused_program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nibble {
+namespace {
+
+template <class T, int Rank>
+using Buffer = nb::ndarray<T, nb::ndim<Rank>, nb::c_contig, nb::device::cpu>;
+using Ints = std::vector<int32_t>;
+
+// Failures reach Python as exceptions, so only the line before an abort is worth printing.
+void log_only_fatal(et_timestamp_t, et_pal_log_level_t level, const char*, const char*, size_t,
+                    const char* message, size_t) {
+  if (level == kFatal) std::fprintf(stderr, "ExecuTorch: %s\n", message);
+}
+
+void step(FusedProgram& program, Ints tokens, Ints positions, Ints sequences,
+          std::vector<Ints> page_tables, Ints logit_rows, Buffer<uint8_t, 3> cache,
+          Buffer<float, 2> logits) {
+  if (static_cast<int64_t>(logits.shape(0)) != program.max_tokens() ||
+      static_cast<int64_t>(logits.shape(1)) != program.vocab_size()) {
+    throw std::runtime_error("the program's logits have another shape than its manifest says");
+  }
+  const auto size = [&](int axis) { return static_cast<int32_t>(cache.shape(axis)); };
+  const nb::gil_scoped_release unlocked;
+  program.step({std::move(tokens), std::move(positions), std::move(sequences),
+                std::move(page_tables), std::move(logit_rows)},
+               {cache.data(), size(0), size(1), size(2)}, logits.data());
+}
+
+int sample_row(Buffer<const float, 1> logits, float temperature, int64_t top_k, float top_p,
+               float min_p, double uniform) {
+  return sample(*supported_tiles().front(), logits.data(), logits.size(),
+                {temperature, top_k, top_p, min_p}, uniform);
+}
+
+std::vector<std::string> supported_kernels() {
+  std::vector<std::string> names;
+  for (const Tiles* tiles : supported_tiles()) names.push_back(tiles->name);
+  return names;
+}
+
+}  // namespace
+}  // namespace nibble
+
+NB_MODULE(_native, module) {
+  using namespace nibble;
+  executorch::runtime::register_pal(executorch::runtime::PalImpl::create(log_only_fatal, __FILE__));
+  nb::set_leak_warnings(false);  // a model may well outlive the interpreter
+
+  nb::class_<FusedProgram>(module, "FusedProgram")
+      .def(nb::init<const std::string&, int, std::string_view>(), "path"_a, "threads"_a,
+           "kernels"_a)
+      .def_prop_ro("kernels", [](const FusedProgram& self) { return self.executor().tiles.name; })
+      .def("step", step, "tokens"_a, "positions"_a, "sequences"_a, "page_tables"_a, "logit_rows"_a,
+           "cache"_a.noconvert(), "logits"_a.noconvert());
+
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("cache_layer_bytes", cache_layer_bytes, "kv_heads"_a, "head_dim"_a);
+  module.def("sample", sample_row, "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+             "uniform"_a);
+  module.def("supported_kernels", supported_kernels);
+  module.def("call_operator", call_operator, "name"_a, "arguments"_a, "threads"_a, "kernels"_a);
+}

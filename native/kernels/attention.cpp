@@ -1,0 +1,249 @@
+#include "kernels/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace nibble {
+namespace {
+
+// Softmax is taken over fixed spans of positions, which are then merged in order. So the result is
+// the same whether one thread walks a query's spans or several share them.
+constexpr int kSpanTokens = 8 * kPageTokens;
+
+// About this many queries read each key and value together.
+constexpr int kTileQueries = 24;
+
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+// The queries of neighbouring tokens of one sequence that share a key-value head.
+struct QueryTile {
+  int kv_head, first_token, tokens;
+  int end;  // past the last position that any of them sees
+
+  int spans() const { return ceil_div(end, kSpanTokens); }
+};
+
+// An unnormalized softmax-weighted sum of values for each query of a tile.
+struct Partial {
+  float* sums;    // [queries, head_stride]
+  float* maxima;  // [queries]: the score that the weights are relative to
+  float* totals;  // [queries]: the sum of the weights
+};
+
+class AttentionKernel {
+ public:
+  AttentionKernel(Executor& executor, const Attention& attention)
+      : executor_(executor),
+        tiles_(executor.tiles),
+        a_(attention),
+        group_(a_.heads / a_.kv_heads),
+        stride_(head_stride(a_.head_dim)),
+        tile_tokens_(std::min(a_.tokens, std::max(1, kTileQueries / group_))),
+        tile_queries_(tile_tokens_ * group_),
+        partial_size_(round_up(tile_queries_ * (stride_ + 2), kWidestVector)),
+        queries_(executor.inputs.take<float>(int64_t{a_.tokens} * a_.heads * stride_)),
+        working_size_(tile_queries_ * kSpanTokens + 2 * partial_size_),
+        working_(executor.working.take<float>(executor.pool.size() * working_size_)) {}
+
+  void run() {
+    write_tokens();
+    const std::vector<QueryTile> tiles = query_tiles();
+    const bool few = static_cast<int>(tiles.size()) < 4 * executor_.pool.size();
+    if (few && tiles.front().spans() > 1) {
+      attend_by_span(tiles);
+    } else {
+      attend_by_tile(tiles);
+    }
+  }
+
+ private:
+  float* queries(int kv_head, int token) const {
+    return queries_ + (int64_t{kv_head} * a_.tokens + token) * group_ * stride_;
+  }
+  const int32_t* pages(int token) const {
+    return a_.page_table + a_.sequences[token] * a_.table_width;
+  }
+  Partial partial_at(float* memory) const {
+    return {memory, memory + tile_queries_ * stride_, memory + tile_queries_ * (stride_ + 1)};
+  }
+  float* scores_of(int thread) const { return working_ + thread * working_size_; }
+  Partial partial_of(int thread, int which) const {
+    return partial_at(scores_of(thread) + tile_queries_ * kSpanTokens + which * partial_size_);
+  }
+
+  // Copies one head of one token, turned by RoPE if `turn`, and zeroes the padding.
+  void read_head(int token, int head, bool turn, float* __restrict out) const {
+    const int dim = a_.head_dim, half = dim / 2;
+    const float* x = a_.qkv + (int64_t{token} * (a_.heads + 2 * a_.kv_heads) + head) * dim;
+    if (turn && a_.rope) {
+      const float* cos = a_.rope + int64_t{token} * dim;
+      const float* sin = cos + half;
+      for (int i = 0; i < half; ++i) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+      for (int i = 0; i < half; ++i) out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+    } else {
+      std::copy_n(x, dim, out);
+    }
+    std::fill(out + dim, out + stride_, 0.0f);
+  }
+
+  void write_token(int token, int kv_head) const {
+    for (int member = 0; member < group_; ++member) {
+      read_head(token, kv_head * group_ + member, true, queries(kv_head, token) + member * stride_);
+    }
+    const int page = pages(token)[a_.positions[token] / kPageTokens];
+    const int slot = a_.positions[token] % kPageTokens;
+    float head[kMaxHeadDim];
+    Half key[kMaxHeadDim];
+
+    read_head(token, a_.heads + kv_head, true, head);
+    tiles_.to_halves(head, stride_, key);
+    Half* column = a_.cache.keys(page, kv_head) + slot;
+    for (int i = 0; i < a_.head_dim; ++i) column[i * kPageTokens] = key[i];
+
+    read_head(token, a_.heads + a_.kv_heads + kv_head, false, head);
+    tiles_.to_halves(head, stride_, a_.cache.values(page, kv_head) + slot * stride_);
+  }
+
+  void write_tokens() const {
+    const int runs = ceil_div(a_.tokens, kPageTokens);
+    executor_.pool.run(a_.kv_heads * runs, [&](int task, int) {
+      const int first = task % runs * kPageTokens;
+      for (int token = first; token < std::min(a_.tokens, first + kPageTokens); ++token) {
+        write_token(token, task / runs);
+      }
+    });
+  }
+
+  std::vector<QueryTile> query_tiles() const {
+    std::vector<QueryTile> tiles;
+    for (int kv_head = 0; kv_head < a_.kv_heads; ++kv_head) {
+      for (int token = 0; token < a_.tokens; ++token) {
+        const bool joins = token > 0 && a_.sequences[token] == a_.sequences[token - 1] &&
+                           tiles.back().tokens < tile_tokens_;
+        if (!joins) tiles.push_back({kv_head, token, 0, 0});
+        tiles.back().tokens += 1;
+        tiles.back().end = std::max(tiles.back().end, a_.positions[token] + 1);
+      }
+    }
+    return tiles;
+  }
+
+  void attend_span(const QueryTile& tile, int span, float* scores, const Partial& out) const {
+    const int first = span * kSpanTokens;
+    const int count = std::min(kSpanTokens, tile.end - first);
+    const int width = round_up(count, kPageTokens);
+    const int rows = tile.tokens * group_;
+    const int32_t* page = pages(tile.first_token) + first / kPageTokens;
+
+    std::fill_n(scores, rows * width, 0.0f);
+    for (int at = 0; at < count; at += kPageTokens) {
+      tiles_.multiply_halves({queries(tile.kv_head, tile.first_token), stride_,
+                              a_.cache.keys(page[at / kPageTokens], tile.kv_head), kPageTokens,
+                              scores + at, width, rows, kPageTokens, a_.head_dim});
+    }
+    for (int row = 0; row < rows; ++row) {
+      float* weights = scores + row * width;
+      const int seen =
+          std::clamp(a_.positions[tile.first_token + row / group_] + 1 - first, 0, count);
+      std::fill(weights + seen, weights + width, kMasked);
+      out.maxima[row] = tiles_.maximum(weights, width);
+      const float shift = seen > 0 ? out.maxima[row] : 0.0f;
+      out.totals[row] = tiles_.exponentiate(weights, width, shift, a_.scale, weights);
+    }
+    std::fill_n(out.sums, rows * stride_, 0.0f);
+    for (int at = 0; at < count; at += kPageTokens) {
+      tiles_.multiply_halves({scores + at, width,
+                              a_.cache.values(page[at / kPageTokens], tile.kv_head), stride_,
+                              out.sums, stride_, rows, stride_, std::min(kPageTokens, count - at)});
+    }
+  }
+
+  void merge(const QueryTile& tile, const Partial& next, const Partial& into) const {
+    for (int row = 0; row < tile.tokens * group_; ++row) {
+      if (next.totals[row] == 0) continue;  // the span lies wholly after this query
+      const float maximum = std::max(into.maxima[row], next.maxima[row]);
+      const float kept = std::exp((into.maxima[row] - maximum) * a_.scale);
+      const float added = std::exp((next.maxima[row] - maximum) * a_.scale);
+      into.maxima[row] = maximum;
+      into.totals[row] = into.totals[row] * kept + next.totals[row] * added;
+      float* __restrict sums = into.sums + row * stride_;
+      const float* more = next.sums + row * stride_;
+      for (int i = 0; i < stride_; ++i) sums[i] = sums[i] * kept + more[i] * added;
+    }
+  }
+
+  void write_output(const QueryTile& tile, const Partial& merged) const {
+    for (int row = 0; row < tile.tokens * group_; ++row) {
+      const int64_t token = tile.first_token + row / group_;
+      const int head = tile.kv_head * group_ + row % group_;
+      float* __restrict out = a_.output + (token * a_.heads + head) * a_.head_dim;
+      const float* sums = merged.sums + row * stride_;
+      const float inverse = 1 / merged.totals[row];
+      for (int i = 0; i < a_.head_dim; ++i) out[i] = sums[i] * inverse;
+    }
+  }
+
+  void attend_by_tile(const std::vector<QueryTile>& tiles) const {
+    executor_.pool.run(tiles.size(), [&](int task, int thread) {
+      const QueryTile& tile = tiles[task];
+      const Partial merged = partial_of(thread, 0), next = partial_of(thread, 1);
+      attend_span(tile, 0, scores_of(thread), merged);
+      for (int span = 1; span < tile.spans(); ++span) {
+        attend_span(tile, span, scores_of(thread), next);
+        merge(tile, next, merged);
+      }
+      write_output(tile, merged);
+    });
+  }
+
+  // Decoding one long sequence has too few tiles to keep the threads busy.
+  void attend_by_span(const std::vector<QueryTile>& tiles) const {
+    int spans = 0;
+    for (const QueryTile& tile : tiles) spans = std::max(spans, tile.spans());
+    float* memory = executor_.partials.take<float>(tiles.size() * spans * partial_size_);
+    const auto partial = [&](size_t tile, int span) {
+      return partial_at(memory + (tile * spans + span) * partial_size_);
+    };
+
+    executor_.pool.run(tiles.size() * spans, [&](int task, int thread) {
+      const int tile = task / spans, span = task % spans;
+      if (span >= tiles[tile].spans()) return;
+      attend_span(tiles[tile], span, scores_of(thread), partial(tile, span));
+    });
+    for (size_t tile = 0; tile < tiles.size(); ++tile) {
+      for (int span = 1; span < tiles[tile].spans(); ++span) {
+        merge(tiles[tile], partial(tile, span), partial(tile, 0));
+      }
+      write_output(tiles[tile], partial(tile, 0));
+    }
+  }
+
+  Executor& executor_;
+  const Tiles& tiles_;
+  const Attention& a_;
+  const int group_;  // query heads to a key-value head
+  const int stride_;
+  const int tile_tokens_;
+  const int tile_queries_;
+  const int64_t partial_size_;
+  float* const queries_;  // [kv_heads, tokens, group, stride]
+  const int64_t working_size_;
+  float* const working_;  // for each thread, a span's scores and two partials
+};
+
+}  // namespace
+
+void attend(Executor& executor, const Attention& attention) {
+  AttentionKernel(executor, attention).run();
+}
+
+void rope_angles(int position, const float* frequencies, int count, float* out) {
+  for (int i = 0; i < count; ++i) {
+    const float angle = position * frequencies[i];
+    out[i] = std::cos(angle);
+    out[count + i] = std::sin(angle);
+  }
+}
+
+}  // namespace nibble

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/cache.h"
+#include "kernels/executor.h"
+
+namespace nibble {
+
+inline constexpr int kMaxHeadDim = 512;
+
+// Causal attention for a flat list of tokens, which may belong to many sequences.
+struct Attention {
+  int tokens;  // at least 1
+  int heads, kv_heads, head_dim;
+  const float* qkv;           // [tokens, (heads + 2 * kv_heads) * head_dim]
+  const float* rope;          // [tokens, head_dim]: cosines, then sines; or null for none
+  const int32_t* positions;   // [tokens]
+  const int32_t* sequences;   // [tokens]: rows of the page table
+  const int32_t* page_table;  // [sequences, table_width]
+  int64_t table_width;
+  LayerCache cache;
+  float scale;
+  float* output;  // [tokens, heads * head_dim]
+};
+
+// Writes every token's key and value to the cache, then attends.
+void attend(Executor& executor, const Attention& attention);
+
+// Writes [count] cosines and then [count] sines of position * frequencies.
+void rope_angles(int position, const float* frequencies, int count, float* out);
+
+}  // namespace nibble

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "kernels/executor.h"
+
+namespace nibble {
+
+struct LinearInput {
+  const float* values;  // [tokens, width]
+  int tokens;
+  int width;
+  const float* norm_gain;  // [width], or null for no RMSNorm
+  float norm_eps;
+};
+
+void linear(Executor& executor, const LinearInput& input, const Matrix& matrix,
+            const Epilogue& epilogue);
+
+// Writes the first `width` values of one row. A tied table serves as embedding and as head.
+void read_row(const Matrix& matrix, int row, int width, float* out);
+
+}  // namespace nibble

@@ -1,0 +1,113 @@
+#include "kernels/thread_pool.h"
+
+#include <chrono>
+
+namespace nibble {
+namespace {
+
+// Long enough to bridge the sampling between two steps. After it an idle process uses no CPU.
+constexpr std::chrono::microseconds kSpinTime{500};
+constexpr int kSpinsPerYield = 256;
+
+// Spins briefly, then offers the core to any thread that lacks one.
+template <class Condition>
+bool spin_for(const Condition& done) {
+  for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+    if (done()) return true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` takes no time on most cores
+#endif
+  }
+  std::this_thread::yield();
+  return false;
+}
+
+}  // namespace
+
+ThreadPool::ThreadPool(int threads) : shares_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadPool::~ThreadPool() { stop(); }
+
+void ThreadPool::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void ThreadPool::dispatch(int count, const void* task, Call call) {
+  if (count <= 1 || workers_.empty()) {
+    for (int index = 0; index < count; ++index) call(task, index, 0);
+    return;
+  }
+  for (int thread = 0; thread < size(); ++thread) {
+    shares_[thread].next.store(int64_t{count} * thread / size(), std::memory_order_relaxed);
+    shares_[thread].end = int64_t{count} * (thread + 1) / size();
+  }
+  task_ = task;
+  call_ = call;
+  ++job_;
+  if (sleeping_ > 0) {
+    const std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  drain(0);
+  ++job_;
+  while (!spin_for([&] { return working_ == 0; })) {
+  }
+}
+
+void ThreadPool::drain(int thread) {
+  for (int turn = 0; turn < size(); ++turn) {
+    Share& share = shares_[(thread + turn) % size()];
+    while (share.next.load(std::memory_order_relaxed) < share.end) {
+      const int index = share.next.fetch_add(1, std::memory_order_relaxed);
+      if (index < share.end) call_(task_, index, thread);
+    }
+  }
+}
+
+void ThreadPool::serve(int thread) {
+  for (uint64_t job = await_job(0); !stopping_; job = await_job(job)) {
+    // Announce, then look again: either the caller sees this worker, or it sees the job closed.
+    ++working_;
+    if (job_ == job) drain(thread);
+    --working_;
+  }
+}
+
+uint64_t ThreadPool::await_job(uint64_t last_job) {
+  uint64_t job = 0;
+  const auto called = [&] {
+    job = job_;
+    return (job % 2 == 1 && job != last_job) || stopping_;
+  };
+  while (!spin_for(called)) {
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+    const uint64_t seen = job;
+    while (std::chrono::steady_clock::now() < deadline) {
+      if (spin_for(called)) return job;
+    }
+    // Any job ends the sleep, even one that is over by then: the next will follow closely.
+    std::unique_lock lock(mutex_);
+    ++sleeping_;
+    wake_.wait(lock, [&] { return job_ != seen || stopping_; });
+    --sleeping_;
+  }
+  return job;
+}
+
+}  // namespace nibble

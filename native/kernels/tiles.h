@@ -1,0 +1,67 @@
+// The inner loops, of which each instruction set has its own build.
+//
+// One rule gives bit-identical logits whatever the batch, the chunk or the threads: the arithmetic
+// behind an output never depends on which other outputs are computed beside it.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "kernels/matrix.h"
+
+namespace nibble {
+
+// What happens to a linear's sums on their way out.
+struct Epilogue {
+  const float* bias;      // [panels * 32] in the matrix's row order, or null
+  bool swiglu;            // a panel is 16 gate rows, then their 16 up rows
+  const float* residual;  // [tokens, width], or null
+  float* output;          // [tokens, width]
+  int width;
+};
+
+// One panel of a matrix times a run of tokens.
+struct PanelProduct {
+  const Matrix& matrix;
+  const void* inputs;  // [all tokens, columns]: Blocks for a quantized matrix, otherwise floats
+  const Epilogue& epilogue;
+  int panel;
+  int first_token;
+  int tokens;
+};
+
+// sums[rows, columns] += left[rows, depth] * right[depth, columns], with columns a multiple of 16.
+template <class Element>
+struct FloatProduct {
+  const float* left;
+  ptrdiff_t left_stride;
+  const Element* right;
+  ptrdiff_t right_stride;
+  float* sums;
+  ptrdiff_t sums_stride;
+  int rows, columns, depth;
+};
+
+inline constexpr int kWidestVector = 16;
+
+struct Tiles {
+  const char* name;
+  void (*rms_norm)(const float* x, const float* gain, float eps, int count, float* out);
+  void (*quantize)(const float* x, int blocks, Block* out);
+  void (*multiply_panel)(const PanelProduct&);
+  void (*multiply_halves)(const FloatProduct<Half>&);
+
+  // For these three, `count` is a multiple of kWidestVector.
+  void (*to_halves)(const float* x, int count, Half* out);  // saturates
+  float (*maximum)(const float* x, int count);
+  // Writes exp((x - shift) * scale), which is exactly 0 for -inf, and returns the sum.
+  float (*exponentiate)(const float* x, int count, float shift, float scale, float* out);
+};
+
+// The sets that this CPU can run, fastest first.
+const std::vector<const Tiles*>& supported_tiles();
+
+// The fastest set if `name` is empty. Throws if this CPU has no set of that name.
+const Tiles& find_tiles(std::string_view name);
+
+}  // namespace nibble

@@ -1,0 +1,80 @@
+#include "kernels/tiles/make_tiles.h"
+#include "kernels/tiles/x86_ymm.h"
+
+namespace nibble {
+namespace {
+
+struct Avx2 : Ymm {
+  static constexpr int kTileTokens = 4, kTileWidth = 2;
+
+  static NIBBLE_INLINE __m256i quad_of(const Block& x, int quad) {
+    return _mm256_set1_epi32(load<int32_t>(x.codes + 4 * quad));
+  }
+
+  static NIBBLE_INLINE Ints widen(__m256i pairs) {
+    return (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  }
+
+  // Keeps a sum where it stands. Left free, GCC regroups the additions and runs out of registers.
+  template <class Vector>
+  static NIBBLE_INLINE Vector pinned(Vector sum) {
+    asm("" : "+x"(sum));
+    return sum;
+  }
+
+  // A whole block adds up in int16, since 16 * 15 * 127 < 2^15.
+  template <int Tokens, int Width>
+  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                     Ints (&dots)[Tokens][Width]) {
+    __m256i pairs[Tokens][Width] = {};
+    NIBBLE_UNROLL
+    for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
+      __m256i weights[Width];
+      NIBBLE_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        const auto bytes = load<Ints>(codes + quad / 2 * kQuadBytes + v * sizeof(Ints));
+        weights[v] = (__m256i)(bytes >> (quad % 2 * 4) & 0x0f0f0f0f);
+      }
+      NIBBLE_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const __m256i inputs = quad_of(x[t * stride], quad);
+        NIBBLE_UNROLL
+        for (int v = 0; v < Width; ++v) {
+          const __m256i products = _mm256_maddubs_epi16(weights[v], inputs);
+          pairs[t][v] = pinned(quad == 0 ? products : _mm256_add_epi16(pairs[t][v], products));
+        }
+      }
+    }
+    NIBBLE_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      NIBBLE_UNROLL
+      for (int v = 0; v < Width; ++v) dots[t][v] = widen(pairs[t][v]) + x[t * stride].offset;
+    }
+  }
+
+  // The multiply takes one unsigned operand, so each weight's sign moves onto its input.
+  template <int Tokens, int Width>
+  static NIBBLE_INLINE void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                     Ints (&dots)[Tokens][Width]) {
+    NIBBLE_UNROLL
+    for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
+      NIBBLE_UNROLL
+      for (int v = 0; v < Width; ++v) {
+        const auto weights = load<__m256i>(codes + quad * kQuadBytes + v * sizeof(Ints));
+        const __m256i magnitudes = _mm256_abs_epi8(weights);
+        NIBBLE_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          const __m256i inputs = _mm256_sign_epi8(quad_of(x[t * stride], quad), weights);
+          const Ints products = widen(_mm256_maddubs_epi16(magnitudes, inputs));
+          dots[t][v] = pinned(quad == 0 ? products : dots[t][v] + products);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern const Tiles kAvx2Tiles = make_tiles<Avx2>("avx2");
+
+}  // namespace nibble

@@ -1,0 +1,63 @@
+// The float matrix product behind float linears and both halves of attention.
+#pragma once
+
+#include "kernels/tiles/vector.h"
+
+namespace nibble {
+
+// Each sum is one chain of multiply-adds in depth order, so the tile's shape never shows in it.
+template <class Isa, int Rows, int Width, class Element>
+NIBBLE_INLINE void float_tile(const FloatProduct<Element>& p, int row, int column) {
+  using Floats = typename Isa::Floats;
+  const float* left = p.left + row * p.left_stride;
+  const Element* right = p.right + column;
+  float* out = p.sums + row * p.sums_stride + column;
+
+  Floats sums[Rows][Width];
+  NIBBLE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      sums[r][v] = load<Floats>(out + r * p.sums_stride + v * Isa::kLanes);
+    }
+  }
+  for (int k = 0; k < p.depth; ++k, right += p.right_stride) {
+    Floats values[Width];
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v) values[v] = load_floats<Isa>(right + v * Isa::kLanes);
+    NIBBLE_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const auto factor = splat<Floats>(left[r * p.left_stride + k]);
+      NIBBLE_UNROLL
+      for (int v = 0; v < Width; ++v) sums[r][v] = Isa::fma(values[v], factor, sums[r][v]);
+    }
+  }
+  NIBBLE_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v) store(out + r * p.sums_stride + v * Isa::kLanes, sums[r][v]);
+  }
+}
+
+// Covers the columns with tiles `Width` vectors wide, and what is left with narrower ones.
+template <class Isa, int Rows, int Width, class Element>
+void float_strip(const FloatProduct<Element> p, int row, int column) {
+  for (; column + Width * Isa::kLanes <= p.columns; column += Width * Isa::kLanes) {
+    float_tile<Isa, Rows, Width>(p, row, column);
+  }
+  if constexpr (Width > 1) {
+    if (column < p.columns) float_strip<Isa, Rows, Width / 2>(p, row, column);
+  }
+}
+
+template <class Isa, class Element>
+void multiply_floats(const FloatProduct<Element>& p) {
+  for (int row = 0; row < p.rows; row += Isa::kFloatRows) {
+    with_constant<Isa::kFloatRows>(p.rows - row, [&](auto rows) {
+      constexpr int kWidth = rows * 4 <= Isa::kFloatSums ? 4 : 2;
+      float_strip<Isa, rows, kWidth>(p, row, 0);
+    });
+  }
+}
+
+}  // namespace nibble

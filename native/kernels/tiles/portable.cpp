@@ -1,0 +1,57 @@
+// For any CPU, and the plainest statement of what the other instruction sets compute.
+#include "kernels/tiles/make_tiles.h"
+
+namespace nibble {
+namespace {
+
+struct Portable : Vectors<4> {
+  static constexpr int kTileTokens = 4, kTileWidth = 1;
+  static constexpr int kFloatRows = 4, kFloatSums = 8;
+
+  static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+  static Floats load_halves(const Half* x) {
+    return Floats{to_float(x[0]), to_float(x[1]), to_float(x[2]), to_float(x[3])};
+  }
+
+  static void store_halves(Half* out, Floats x) {
+    for (int lane = 0; lane < kLanes; ++lane) out[lane] = to_half(x[lane]);
+  }
+
+  template <int Tokens, int Width, class Weight>
+  static void dot(const Weight& weight, const Block* x, ptrdiff_t stride,
+                  Ints (&dots)[Tokens][Width]) {
+    for (int row = 0; row < Width * kLanes; ++row) {
+      int16_t weights[kBlockColumns];
+      NIBBLE_UNROLL
+      for (int column = 0; column < kBlockColumns; ++column) weights[column] = weight(row, column);
+      for (int t = 0; t < Tokens; ++t) {
+        int32_t sum = 0;
+        for (int i = 0; i < kBlockColumns; ++i) sum += weights[i] * x[t * stride].codes[i];
+        dots[t][row / kLanes][row % kLanes] = sum;
+      }
+    }
+  }
+
+  template <class Dots>
+  static void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride, Dots& dots) {
+    const auto weight = [&](int row, int column) {
+      return (codes[column / 8 * kQuadBytes + 4 * row + column % 4] >> (column & 4) & 15) - 8;
+    };
+    dot(weight, x, stride, dots);
+  }
+
+  template <class Dots>
+  static void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride, Dots& dots) {
+    const auto weight = [&](int row, int column) {
+      return static_cast<int8_t>(codes[column / 4 * kQuadBytes + 4 * row + column % 4]);
+    };
+    dot(weight, x, stride, dots);
+  }
+};
+
+}  // namespace
+
+extern const Tiles kPortableTiles = make_tiles<Portable>("portable");
+
+}  // namespace nibble

@@ -1,0 +1,103 @@
+// Vector arithmetic, written once over an instruction set's `Isa`. See make_tiles.h.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/tiles.h"
+
+// Tiles keep arrays of vectors in registers, which takes loops unrolled and helpers inlined.
+#define NIBBLE_INLINE inline __attribute__((always_inline))
+#define NIBBLE_UNROLL _Pragma("GCC unroll 32")
+
+namespace nibble {
+
+template <int Lanes>
+struct Vectors {
+  static constexpr int kLanes = Lanes;
+  typedef float Floats __attribute__((vector_size(4 * Lanes)));
+  typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
+  typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
+};
+
+template <class Vector>
+static NIBBLE_INLINE Vector load(const void* address) {
+  Vector vector;
+  std::memcpy(&vector, address, sizeof vector);
+  return vector;
+}
+
+template <class Vector>
+static NIBBLE_INLINE void store(void* address, Vector vector) {
+  std::memcpy(address, &vector, sizeof vector);
+}
+
+template <class Vector, class Scalar>
+static NIBBLE_INLINE Vector splat(Scalar value) {
+  return value - Vector{};
+}
+
+template <class Isa, class Element>
+NIBBLE_INLINE typename Isa::Floats load_floats(const Element* address) {
+  using Floats = typename Isa::Floats;
+  if constexpr (std::is_same_v<Element, Half>) {
+    return Isa::load_halves(address);
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
+    const auto shorts = load<typename Isa::Shorts>(address);
+    return (Floats)(__builtin_convertvector(shorts, typename Isa::Ints) << 16);
+  } else {
+    return load<Floats>(address);
+  }
+}
+
+// Folds the lanes pairwise, halving the vector each time.
+template <int Lanes, class Vector, class Combine>
+static NIBBLE_INLINE float reduce(Vector vector, Combine combine) {
+  if constexpr (Lanes == 2) {
+    return combine(vector[0], vector[1]);
+  } else {
+    using Narrower = typename Vectors<Lanes / 2>::Floats;
+    struct Halves {
+      Narrower low, high;
+    };
+    const auto halves = bit_cast<Halves>(vector);
+    return reduce<Lanes / 2>(combine(halves.low, halves.high), combine);
+  }
+}
+
+// Calls `function` with `count`, which is 1 to Most, as a compile-time constant.
+template <int Most, class Function>
+static NIBBLE_INLINE void with_constant(int count, const Function& function) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, function);
+  }
+  function(std::integral_constant<int, Most>{});
+}
+
+// Adding this to a small float rounds it to an integer, which the sum's low bits then hold.
+inline constexpr float kRounder = 0x1.8p23f;
+
+// exp(x) to about 2e-7: 0 below -87, finite above 88, and NaN for NaN.
+template <class Isa>
+NIBBLE_INLINE typename Isa::Floats exp(typename Isa::Floats x) {
+  using Floats = typename Isa::Floats;
+  using Ints = typename Isa::Ints;
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  const auto constant = [](float value) { return splat<Floats>(value); };
+
+  // exp(x) = 2^n * exp(r), with |r| <= ln(2) / 2
+  const Ints vanishes = x < -87.0f;
+  x = x > 88.0f ? constant(88.0f) : x;
+  const Floats rounded = Isa::fma(x, constant(kLog2E), constant(kRounder));
+  const Floats n = rounded - kRounder;
+  const Floats r = Isa::fma(n, constant(-kLn2Low), Isa::fma(n, constant(-kLn2High), x));
+
+  Floats series = constant(1.0f / 720);
+  NIBBLE_UNROLL
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
+    series = Isa::fma(series, r, constant(term));
+  }
+  const Floats power = (Floats)((((Ints)rounded + 127) & 255) << 23);
+  return (Floats)((Ints)(series * power) & ~vanishes);
+}
+
+}  // namespace nibble

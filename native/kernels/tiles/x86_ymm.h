@@ -1,0 +1,26 @@
+// The float operations that AVX2 and AVX-VNNI share.
+#pragma once
+
+#include <immintrin.h>
+
+#include "kernels/tiles/vector.h"
+
+namespace nibble {
+namespace {
+
+struct Ymm : Vectors<8> {
+  static constexpr int kFloatRows = 6, kFloatSums = 12;
+
+  static NIBBLE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+  static NIBBLE_INLINE Floats load_halves(const Half* x) {
+    return _mm256_cvtph_ps(load<__m128i>(x));
+  }
+
+  static NIBBLE_INLINE void store_halves(Half* out, Floats x) {
+    store(out, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+  }
+};
+
+}  // namespace
+}  // namespace nibble

@@ -1,0 +1,42 @@
+// An operator's view of its call, whichever framework made it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+
+namespace nibble {
+
+enum class Dtype { kOther, kUint8, kInt32, kFloat32 };
+
+// A dense, row-major tensor that someone else owns.
+struct TensorView {
+  static constexpr int kMaxRank = 3;
+
+  void* data;
+  Dtype dtype;
+  int rank;
+  int64_t sizes[kMaxRank];
+};
+
+// A call that cannot be carried out. A program is untrusted data, so this is an expected failure.
+struct BadCall : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// Each getter throws BadCall if the argument is absent or of another kind.
+class Arguments {
+ public:
+  virtual std::optional<TensorView> tensor(int index) const = 0;  // empty for None
+  virtual int64_t integer(int index) const = 0;
+  virtual double number(int index) const = 0;
+  virtual bool flag(int index) const = 0;
+
+  // Shapes the one float32 result and returns its memory.
+  virtual float* output(int rows, int columns) = 0;
+
+ protected:
+  ~Arguments() = default;
+};
+
+}  // namespace nibble

@@ -1,0 +1,84 @@
+#include "operators/fused_program.h"
+
+#include <executorch/extension/tensor/tensor.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "operators/executorch_kernels.h"
+
+namespace nibble {
+namespace {
+
+namespace et = executorch::runtime;
+using executorch::aten::ScalarType;
+using executorch::extension::from_blob;
+using executorch::extension::Module;
+
+constexpr char kMethod[] = "step";
+
+void check(et::Error error, const char* doing) {
+  if (error == et::Error::Ok) return;
+  throw std::runtime_error(std::string("ExecuTorch could not ") + doing + " (" +
+                           et::to_string(error) + ")");
+}
+
+executorch::extension::TensorPtr view(const std::vector<int32_t>& values,
+                                      std::vector<int32_t> sizes) {
+  static int32_t nothing;  // ExecuTorch refuses a null pointer, even for an empty tensor
+  int32_t* data = values.empty() ? &nothing : const_cast<int32_t*>(values.data());
+  return from_blob(data, std::move(sizes), ScalarType::Int);
+}
+
+executorch::extension::TensorPtr view(const std::vector<int32_t>& values) {
+  return view(values, {static_cast<int32_t>(values.size())});
+}
+
+}  // namespace
+
+FusedProgram::FusedProgram(const std::string& path, int threads, std::string_view tiles_name)
+    : executor_(threads, tiles_name), module_(path, Module::LoadMode::Mmap) {
+  check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
+  check(module_.load_method(kMethod, nullptr, nullptr, nullptr, executorch_kernels()),
+        "load the program");
+
+  // The logits are the last output; the cache, being mutated, comes before them.
+  const auto method = module_.method_meta(kMethod);
+  check(method.error(), "describe the program");
+  logits_index_ = method->num_outputs() - 1;
+  const auto logits = method->output_tensor_meta(logits_index_);
+  check(logits.error(), "find the logits");
+  if (logits->sizes().size() != 2 || logits->scalar_type() != ScalarType::Float) {
+    throw std::runtime_error("the program's logits are not a float32 matrix");
+  }
+  max_tokens_ = logits->sizes()[0];
+  vocab_size_ = logits->sizes()[1];
+}
+
+void FusedProgram::step(const Step& step, const CacheBuffer& cache, float* logits) {
+  size_t width = 0;
+  for (const auto& pages : step.page_tables) width = std::max(width, pages.size());
+  std::vector<int32_t> table(step.page_tables.size() * width, -1);
+  for (size_t row = 0; row < step.page_tables.size(); ++row) {
+    std::copy(step.page_tables[row].begin(), step.page_tables[row].end(),
+              table.begin() + row * width);
+  }
+
+  const std::vector<executorch::extension::TensorPtr> inputs = {
+      view(step.tokens),
+      view(step.positions),
+      view(step.sequences),
+      view(table, {static_cast<int32_t>(step.page_tables.size()), static_cast<int32_t>(width)}),
+      view(step.logit_rows),
+      from_blob(cache.data, {cache.pages, cache.layers, cache.layer_bytes}, ScalarType::Byte)};
+  check(module_.set_output(kMethod, from_blob(logits, {max_tokens_, vocab_size_}), logits_index_),
+        "place the logits");
+
+  KernelScope scope(executor_);
+  const auto outputs =
+      module_.execute(kMethod, std::vector<et::EValue>(inputs.begin(), inputs.end()));
+  if (!scope.failure.empty()) throw std::runtime_error(scope.failure);
+  check(outputs.error(), "run the program");
+}
+
+}  // namespace nibble

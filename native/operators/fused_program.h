@@ -1,0 +1,46 @@
+#pragma once
+
+#include <executorch/extension/module/module.h>
+
+#include <string>
+#include <vector>
+
+#include "kernels/executor.h"
+
+namespace nibble {
+
+// A flat list of tokens to run. Prefill, decode and batching differ only in what it holds.
+struct Step {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> sequences;                 // for each token, its index in page_tables
+  std::vector<std::vector<int32_t>> page_tables;  // for each sequence, its cache pages in order
+  std::vector<int32_t> logit_rows;                // the tokens whose logits are wanted
+};
+
+// The caller's memory: [pages, layers, cache_layer_bytes(kv_heads, head_dim)].
+struct CacheBuffer {
+  uint8_t* data;
+  int32_t pages, layers, layer_bytes;
+};
+
+// A `fused` .pte, mapped into memory. Failures throw std::runtime_error.
+class FusedProgram {
+ public:
+  FusedProgram(const std::string& path, int threads, std::string_view tiles_name = {});
+
+  // Writes [logit_rows, vocab_size()] floats to `logits`, which has room for max_tokens() rows.
+  void step(const Step& step, const CacheBuffer& cache, float* logits);
+
+  int max_tokens() const { return max_tokens_; }
+  int vocab_size() const { return vocab_size_; }
+  const Executor& executor() const { return executor_; }
+
+ private:
+  Executor executor_;
+  executorch::extension::Module module_;
+  int max_tokens_, vocab_size_;
+  size_t logits_index_;
+};
+
+}  // namespace nibble

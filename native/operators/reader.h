@@ -1,0 +1,100 @@
+// Reads an operator's arguments in order, and lets none through unchecked.
+#pragma once
+
+#include <initializer_list>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "operators/arguments.h"
+
+namespace nibble {
+
+inline void require(bool holds, const char* name, const char* problem) {
+  if (!holds) throw BadCall(std::string(name) + " " + problem);
+}
+
+template <class T>
+struct Array {
+  T* data = nullptr;
+  int sizes[TensorView::kMaxRank] = {};
+};
+
+// Indices are copied before they are checked: a program could lay a result over the originals.
+struct Indices {
+  std::vector<int32_t> values;
+  int count() const { return static_cast<int>(values.size()); }
+};
+
+class Reader {
+ public:
+  static constexpr int64_t kAny = -1;
+  using Shape = std::initializer_list<int64_t>;
+
+  explicit Reader(const Arguments& arguments) : arguments_(arguments) {}
+
+  // `data` is null for None.
+  template <class T>
+  Array<T> optional_array(const char* name, Shape shape) {
+    const std::optional<TensorView> view = arguments_.tensor(next_++);
+    return view ? checked<T>(*view, name, shape) : Array<T>{};
+  }
+
+  template <class T>
+  Array<T> array(const char* name, Shape shape) {
+    const std::optional<TensorView> view = arguments_.tensor(next_++);
+    require(view.has_value(), name, "is missing");
+    return checked<T>(*view, name, shape);
+  }
+
+  // A vector of values in [0, limit).
+  Indices indices(const char* name, int64_t count, int64_t limit) {
+    const auto source = array<int32_t>(name, {count});
+    Indices copy{{source.data, source.data + source.sizes[0]}};
+    for (const int32_t value : copy.values) in_range(name, value, 0, limit - 1);
+    return copy;
+  }
+
+  int integer(const char* name, int64_t least, int64_t most) {
+    return in_range(name, arguments_.integer(next_++), least, most);
+  }
+
+  float number() { return static_cast<float>(arguments_.number(next_++)); }
+  bool flag() { return arguments_.flag(next_++); }
+
+  static int in_range(const char* name, int64_t value, int64_t least, int64_t most) {
+    if (value >= least && value <= most) return static_cast<int>(value);
+    throw BadCall(std::string(name) + " is " + std::to_string(value) + ", outside " +
+                  std::to_string(least) + " to " + std::to_string(most));
+  }
+
+ private:
+  template <class T>
+  static Array<T> checked(const TensorView& view, const char* name, Shape shape) {
+    constexpr Dtype kDtype = std::is_same_v<T, float>     ? Dtype::kFloat32
+                             : std::is_same_v<T, int32_t> ? Dtype::kInt32
+                                                          : Dtype::kUint8;
+    require(view.dtype == kDtype, name, "has the wrong element type");
+    require(view.rank == static_cast<int>(shape.size()), name, "has the wrong rank");
+    require(reinterpret_cast<uintptr_t>(view.data) % 4 == 0, name, "is misaligned");
+
+    Array<T> array{static_cast<T*>(view.data)};
+    bool empty = false;
+    for (int axis = 0; axis < view.rank; ++axis) {
+      const int64_t size = view.sizes[axis], wanted = shape.begin()[axis];
+      if (wanted != kAny && size != wanted) {
+        throw BadCall(std::string(name) + " has size " + std::to_string(size) + " on axis " +
+                      std::to_string(axis) + ", not " + std::to_string(wanted));
+      }
+      array.sizes[axis] = in_range(name, size, 0, INT32_MAX);
+      empty |= size == 0;
+    }
+    require(view.data || empty, name, "has no memory");
+    return array;
+  }
+
+  const Arguments& arguments_;
+  int next_ = 0;
+};
+
+}  // namespace nibble

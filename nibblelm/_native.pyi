@@ -1,0 +1,33 @@
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS: int
+
+class FusedProgram:
+    def __init__(self, path: str, threads: int, kernels: str) -> None: ...
+    @property
+    def kernels(self) -> str: ...
+    def step(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        sequences: list[int],
+        page_tables: list[list[int]],
+        logit_rows: list[int],
+        cache: NDArray[np.uint8],
+        logits: NDArray[np.float32],
+    ) -> None: ...
+
+def cache_layer_bytes(kv_heads: int, head_dim: int) -> int: ...
+def sample(
+    logits: NDArray[np.float32],
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    uniform: float,
+) -> int: ...
+def supported_kernels() -> list[str]: ...
+def call_operator(
+    name: str, arguments: tuple[object, ...], threads: int, kernels: str
+) -> NDArray[np.float32]: ...
