@@ -32,20 +32,14 @@ def plan_formats(
     def fit(scheme: Scheme | None, width: int) -> Format:
         return Format(recipe.dtype or stored) if scheme is None else _fit_groups(scheme, width)
 
-    table = recipe.embedding or (recipe.head if spec.tied else None)
-    widths = {
-        "qkv": spec.dim,
-        "out": spec.n_heads * spec.head_dim,
-        "gate_up": spec.dim,
-        "down": spec.hidden_dim,
+    tables = {
+        "embedding": recipe.embedding or (recipe.head if spec.tied else None),
+        "head": recipe.head,
     }
-    plan = {"embedding": fit(table, spec.dim)}
-    for index in range(spec.n_layers):
-        for name, width in widths.items():
-            plan[f"layers.{index}.{name}"] = fit(recipe.layers, width)
-    if not spec.tied:
-        plan["head"] = fit(recipe.head, spec.dim)
-    return plan
+    return {
+        name: fit(tables.get(name, recipe.layers), width)
+        for name, (_, width) in spec.matrix_shapes().items()
+    }
 
 
 def _fit_groups(scheme: Scheme, width: int) -> Format:

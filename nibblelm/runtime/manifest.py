@@ -7,6 +7,19 @@ from msgspec import Meta
 
 FORMAT_VERSION = 1
 
+FEATURES = frozenset(
+    {
+        "backend:fused",
+        "cache:attention",
+        *(f"encoding:{name}" for name in ("int4", "int8", "fp32", "fp16", "bf16")),
+        *(f"operator:{name}_v1" for name in ("embedding", "rope", "linear", "attention")),
+        "operator:select_rows_v1",
+        "tokenizer:huggingface",
+        "tokenizer:sentencepiece",
+    }
+)
+"""What this runtime can run. An artifact lists the ones that it needs."""
+
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 

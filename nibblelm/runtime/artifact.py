@@ -1,0 +1,128 @@
+"""Opening an artifact: a program, followed by a zip archive that describes it."""
+
+import os
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.manifest import FEATURES, FORMAT_VERSION, Manifest
+from nibblelm.runtime.program import Program
+
+MEMBER_FOLDER = "extra/nibblelm/"
+MAX_MEMBER_BYTES = 256 << 20
+
+# Identifier, extended header's magic, where the segments start, and their size.
+_PTE_HEADER = struct.Struct("<4x4s4s12xQQ")
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """The part of a manifest that every format version shares."""
+
+    format_version: object = "none"
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Artifact":
+        path = Path(path)
+        if not path.is_file():
+            problem = "is a folder, not an artifact" if path.is_dir() else "does not exist"
+            raise NibbleError(f"{path} {problem}. `nibblelm export` makes an artifact.")
+        document = _read_member(path, "manifest.json")
+        try:
+            _refuse_if_newer(path, msgspec.json.decode(document, type=_Needs))
+            manifest = msgspec.json.decode(document, type=Manifest)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            problem = f"its manifest is invalid for format version {FORMAT_VERSION} ({error})"
+            raise damaged(path, problem) from None
+        with zipfile.ZipFile(path) as archive:
+            size = archive.getinfo(MEMBER_FOLDER + "manifest.json").header_offset
+        if size != manifest.program.bytes:
+            raise damaged(path, f"its program has {size:,} bytes, not {manifest.program.bytes:,}")
+        return cls(path, manifest)
+
+    def read(self, member: str) -> bytes:
+        return _read_member(self.path, member)
+
+    def load_program(self, threads: int) -> Program:
+        from nibblelm.runtime.fused import FusedProgram
+
+        return FusedProgram(self, threads)
+
+
+def damaged(path: Path, damage: str) -> NibbleError:
+    return NibbleError(f"{path} is damaged: {damage}. Copy or export it again.")
+
+
+def _refuse_if_newer(path: Path, needs: _Needs) -> None:
+    if needs.format_version != FORMAT_VERSION:
+        raise NibbleError(
+            f"{path} has format version {needs.format_version}, and this nibblelm reads version "
+            f"{FORMAT_VERSION}. Upgrade nibblelm, or export the model again."
+        )
+    if unknown := sorted(set(needs.features) - FEATURES):
+        raise NibbleError(
+            f"{path} needs features that this nibblelm lacks: {', '.join(unknown)}. "
+            "Upgrade nibblelm."
+        )
+
+
+def _read_member(path: Path, member: str) -> bytes:
+    try:
+        archive = zipfile.ZipFile(path)
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
+        raise _why_no_archive(path) from None
+    with archive:
+        try:
+            entry = archive.getinfo(MEMBER_FOLDER + member)
+        except KeyError:
+            raise NibbleError(
+                f"{path} is not a nibblelm artifact, or is damaged: it holds no {member}."
+            ) from None
+        try:
+            with archive.open(entry) as file:
+                content = file.read(MAX_MEMBER_BYTES + 1)
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            EOFError,
+            RuntimeError,
+            OSError,
+            ValueError,
+        ) as error:
+            raise damaged(path, f"its {member} cannot be read ({error})") from None
+    if len(content) > MAX_MEMBER_BYTES:
+        raise damaged(path, f"its {member} is over the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+    return content
+
+
+def _why_no_archive(path: Path) -> NibbleError:
+    """Tell a copy that was cut short from a file that was never ours."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header = file.read(_PTE_HEADER.size).ljust(_PTE_HEADER.size, b"\0")
+    identifier, extension, segments_start, segments_size = _PTE_HEADER.unpack(header)
+    if size == 0:
+        return damaged(path, "it is empty")
+    if not identifier.startswith(b"ET"):
+        return NibbleError(
+            f"{path} is not a nibblelm artifact: it does not start as a .pte does. "
+            "`nibblelm export` makes one from a checkpoint."
+        )
+    if extension == b"eh00" and size != segments_start + segments_size:
+        return damaged(path, f"it is truncated at {size:,} bytes, and its manifest is cut off")
+    return NibbleError(
+        f"{path} is an ExecuTorch program without nibblelm's manifest, so another tool made it. "
+        "Export the model with `nibblelm export`."
+    )

@@ -1,0 +1,69 @@
+"""Running a `fused` .pte on buffers that the runtime owns."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nibblelm import _native
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.artifact import Artifact, damaged
+from nibblelm.runtime.program import Step
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+class FusedProgram:
+    page_tokens = _native.PAGE_TOKENS
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        manifest = artifact.manifest
+        self._path = artifact.path
+        kernels = os.environ.get("NIBBLELM_KERNELS", "")
+        try:
+            self._program = _native.FusedProgram(str(self._path), threads, kernels)
+        except ValueError as error:
+            raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
+        except RuntimeError as error:
+            raise damaged(self._path, str(error)) from None
+
+        if len(set(manifest.cache)) != 1:
+            raise damaged(self._path, "its layers do not share one shape of cache")
+        layer = manifest.cache[0]
+        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim)
+        self._page_shape = (len(manifest.cache), layer_bytes)
+
+        self.kernels = self._program.kernels
+        self.page_bytes = math.prod(self._page_shape)
+        self.max_step_tokens = manifest.program.max_step_tokens
+        self._logits = _reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
+
+    def allocate_cache(self, pages: int) -> None:
+        self._cache = _reserve((pages, *self._page_shape), np.uint8)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        try:
+            self._program.step(*step, self._cache, self._logits)
+        except RuntimeError as error:
+            raise damaged(self._path, str(error)) from None
+        return self._logits[: len(step.logit_rows)]
+
+
+def _reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """An array straight from the system, so that it takes memory only where it is written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise NibbleError(
+            f"The system refused to reserve {size / 1e9:,.1f} GB. Ask for a smaller context."
+        ) from None
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -1,0 +1,41 @@
+"""Checkpoints and artifacts that many tests share. Each is made once."""
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def export(tmp_path_factory):
+    """Exports a model, uncalibrated unless asked, and returns the file's path."""
+
+    def export(model, **options):
+        from nibblelm.export import export_model
+
+        path = tmp_path_factory.mktemp("artifact") / "model.pte"
+        export_model(model, path, **{"calibrate": "off", **options})
+        return path
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    from tests.tiny import make_hf_model
+
+    return make_hf_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_artifact(export, tiny_checkpoint):
+    return export(tiny_checkpoint)
+
+
+@pytest.fixture(scope="session")
+def tiny_float_artifact(export, tiny_checkpoint):
+    return export(tiny_checkpoint, quantize="none")
+
+
+@pytest.fixture(scope="session")
+def smol_artifact(export):
+    return export(SMOL)
