@@ -17,7 +17,7 @@ from nibblelm.quant.activations import round_activations
 
 Definition = TypeVar("Definition", bound=Callable[..., Tensor])
 
-_LIBRARY: Any = torch.library.Library("nibblelm", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("nibblelm", "DEF")
 
 
 def _operator(

@@ -62,14 +62,14 @@ def unpack(packed: PackedMatrix, rows: int, columns: int, *, swiglu: bool = Fals
 
 def into_panels(rows: Tensor, *, swiglu: bool) -> Tensor:
     """[rows, n] to [panels, 32, n]. With `swiglu`, each is 16 gate rows and their 16 up rows."""
-    parts = rows.unflatten(0, (2 if swiglu else 1, -1))
+    parts = torch.unflatten(rows, 0, (2 if swiglu else 1, -1))
     share = PANEL_ROWS // len(parts)
     parts = pad(parts, (0, 0, 0, -parts.shape[1] % share))
-    return parts.unflatten(1, (-1, share)).transpose(0, 1).flatten(1, 2).contiguous()
+    return torch.unflatten(parts, 1, (-1, share)).transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def from_panels(panels: Tensor, rows: int, *, swiglu: bool) -> Tensor:
-    parts = panels.unflatten(1, (2 if swiglu else 1, -1)).transpose(0, 1).flatten(1, 2)
+    parts = torch.unflatten(panels, 1, (2 if swiglu else 1, -1)).transpose(0, 1).flatten(1, 2)
     return parts[:, : rows // len(parts)].flatten(0, 1)
 
 
