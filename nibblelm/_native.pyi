@@ -1,10 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 from numpy.typing import NDArray
 
 PAGE_TOKENS: int
 
 class FusedProgram:
-    def __init__(self, path: str, threads: int, kernels: str) -> None: ...
+    def __init__(self, path: Path, threads: int, kernels: str) -> None: ...
     @property
     def kernels(self) -> str: ...
     def step(

@@ -2,6 +2,7 @@
 #include <executorch/runtime/platform/platform.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -62,7 +63,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a model may well outlive the interpreter
 
   nb::class_<FusedProgram>(module, "FusedProgram")
-      .def(nb::init<const std::string&, int, std::string_view>(), "path"_a, "threads"_a,
+      .def(nb::init<const std::filesystem::path&, int, std::string_view>(), "path"_a, "threads"_a,
            "kernels"_a)
       .def_prop_ro("kernels", [](const FusedProgram& self) { return self.executor().tiles.name; })
       .def("step", step, "tokens"_a, "positions"_a, "sequences"_a, "page_tables"_a, "logit_rows"_a,

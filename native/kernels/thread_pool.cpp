@@ -29,7 +29,7 @@ bool spin_for(const Condition& done) {
 ThreadPool::ThreadPool(int threads) : shares_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back([this, thread] { serve(thread); });
+      crew_->workers.emplace_back([this, thread] { serve(thread); });
     }
   } catch (...) {
     stop();
@@ -37,19 +37,25 @@ ThreadPool::ThreadPool(int threads) : shares_(threads) {
   }
 }
 
-ThreadPool::~ThreadPool() { stop(); }
+ThreadPool::~ThreadPool() {
+  if (crew_->process == getpid()) {
+    stop();
+  } else {
+    crew_.release();  // a forked child has no workers, and would wait for them for ever
+  }
+}
 
 void ThreadPool::stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(crew_->mutex);
     stopping_ = true;
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  crew_->wake.notify_all();
+  for (std::thread& worker : crew_->workers) worker.join();
 }
 
 void ThreadPool::dispatch(int count, const void* task, Call call) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || size() == 1) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;
   }
@@ -61,8 +67,8 @@ void ThreadPool::dispatch(int count, const void* task, Call call) {
   call_ = call;
   ++job_;
   if (sleeping_ > 0) {
-    const std::lock_guard lock(mutex_);
-    wake_.notify_all();
+    const std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
   }
   drain(0);
   ++job_;
@@ -102,9 +108,9 @@ uint64_t ThreadPool::await_job(uint64_t last_job) {
       if (spin_for(called)) return job;
     }
     // Any job ends the sleep, even one that is over by then: the next will follow closely.
-    std::unique_lock lock(mutex_);
+    std::unique_lock lock(crew_->mutex);
     ++sleeping_;
-    wake_.wait(lock, [&] { return job_ != seen || stopping_; });
+    crew_->wake.wait(lock, [&] { return job_ != seen || stopping_; });
     --sleeping_;
   }
   return job;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -38,6 +41,13 @@ class ThreadPool {
     int end = 0;
   };
 
+  struct Crew {
+    std::vector<std::thread> workers;
+    std::mutex mutex;
+    std::condition_variable wake;
+    pid_t process = getpid();
+  };
+
   void dispatch(int count, const void* task, Call call);
   void drain(int thread);
   void serve(int thread);
@@ -45,7 +55,7 @@ class ThreadPool {
   void stop();
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
+  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
 
   alignas(128) std::atomic<uint64_t> job_{0};  // odd while workers may join
   const void* task_ = nullptr;
@@ -53,9 +63,6 @@ class ThreadPool {
   std::atomic<int> working_{0};
   std::atomic<int> sleeping_{0};
   std::atomic<bool> stopping_{false};
-
-  std::mutex mutex_;
-  std::condition_variable wake_;
 };
 
 }  // namespace nibble

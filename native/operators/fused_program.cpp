@@ -36,8 +36,9 @@ executorch::extension::TensorPtr view(const std::vector<int32_t>& values) {
 
 }  // namespace
 
-FusedProgram::FusedProgram(const std::string& path, int threads, std::string_view tiles_name)
-    : executor_(threads, tiles_name), module_(path, Module::LoadMode::Mmap) {
+FusedProgram::FusedProgram(const std::filesystem::path& path, int threads,
+                           std::string_view tiles_name)
+    : executor_(threads, tiles_name), module_(path.string(), Module::LoadMode::Mmap) {
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
   check(module_.load_method(kMethod, nullptr, nullptr, nullptr, executorch_kernels()),
         "load the program");

@@ -2,7 +2,7 @@
 
 #include <executorch/extension/module/module.h>
 
-#include <string>
+#include <filesystem>
 #include <vector>
 
 #include "kernels/executor.h"
@@ -27,7 +27,7 @@ struct CacheBuffer {
 // A `fused` .pte, mapped into memory. Failures throw std::runtime_error.
 class FusedProgram {
  public:
-  FusedProgram(const std::string& path, int threads, std::string_view tiles_name = {});
+  FusedProgram(const std::filesystem::path& path, int threads, std::string_view tiles_name = {});
 
   // Writes [logit_rows, vocab_size()] floats to `logits`, which has room for max_tokens() rows.
   void step(const Step& step, const CacheBuffer& cache, float* logits);

@@ -26,7 +26,7 @@ class FusedProgram:
         self._path = artifact.path
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
         try:
-            self._program = _native.FusedProgram(str(self._path), threads, kernels)
+            self._program = _native.FusedProgram(self._path, threads, kernels)
         except ValueError as error:
             raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
         except RuntimeError as error:

@@ -1,4 +1,7 @@
 import json
+import os
+import shutil
+import sys
 import zipfile
 
 import pytest
@@ -81,3 +84,9 @@ def test_kernels_can_be_chosen_by_name(tiny_artifact, monkeypatch):
     monkeypatch.setenv("NIBBLELM_KERNELS", "mmx")
     with pytest.raises(NibbleError, match=r"no kernels named 'mmx'.*portable"):
         nibblelm.load(tiny_artifact)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its file names must be UTF-8")
+def test_a_file_name_need_not_be_utf8(tiny_artifact, tmp_path):
+    path = shutil.copy(tiny_artifact, tmp_path / os.fsdecode(b"caf\xe9.pte"))
+    assert nibblelm.load(path).manifest == Artifact.open(tiny_artifact).manifest

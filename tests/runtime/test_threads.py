@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from nibblelm import NibbleError
@@ -43,3 +46,19 @@ def test_the_default_is_one_for_each_usable_fast_core(tmp_path, files, allowed, 
 def test_a_bad_count_is_refused(threads):
     with pytest.raises(NibbleError, match="threads"):
         choose_threads(threads)
+
+
+FORKING = """
+import os, signal, sys, time, nibblelm
+model = nibblelm.load(sys.argv[1], threads=3)
+expected = model.logits([5, 6, 7])
+time.sleep(0.1)  # the workers fall asleep
+if os.fork() == 0:
+    signal.alarm(20)
+    sys.exit(0 if (model.logits([5, 6, 7]) == expected).all() else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_computes_alike_and_exits(tiny_artifact):
+    assert subprocess.run([sys.executable, "-c", FORKING, tiny_artifact]).returncode == 0
