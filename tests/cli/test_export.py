@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -98,6 +99,12 @@ def test_an_interrupted_export_keeps_the_earlier_file(tiny_checkpoint, earlier, 
 def test_a_missing_output_folder_is_named(cli, tiny_checkpoint, tmp_path):
     output = tmp_path / "absent" / "m.pte"
     cli("export", tiny_checkpoint, "--output-pte-path", output).assert_refused(output)
+
+
+def test_an_output_that_is_not_a_regular_file_is_kept(cli, tiny_checkpoint, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    cli("export", tiny_checkpoint, "--output-pte-path", pipe).assert_refused(pipe, "regular file")
+    assert pipe.is_fifo()
 
 
 def test_a_missing_export_extra_is_named(cli_process, tiny_checkpoint, earlier):
