@@ -1,10 +1,32 @@
-"""Writing a file so that a reader sees the old one or the new one, never a part."""
+"""Reading users' text files, and writing so that a reader never sees a part of a file."""
 
 import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nibblelm.errors import NibbleError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise NibbleError(f"{path} is not UTF-8 text (at byte {error.start:,}).") from None
+
+
+def read_json_lines(path: Path, row_type: Any) -> Iterator[Any]:
+    """The rows of a JSON Lines file, each checked against `row_type`."""
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                yield msgspec.json.decode(line, type=row_type)
+            except msgspec.DecodeError as error:
+                raise NibbleError(f"{path}, line {number}: {error}") from None
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch import Tensor
+
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix, ScaleRule
@@ -20,5 +22,6 @@ class WrittenProgram:
 class Backend:
     name: str
     scales: ScaleRule
-    activations: str
+    activations: str  # in words, for the manifest
+    round_activations: Callable[[Tensor], Tensor]
     write_program: Callable[[Weights[Matrix], Path, Progress], WrittenProgram]

@@ -10,6 +10,7 @@ from nibblelm.export.backend import Backend, WrittenProgram
 from nibblelm.export.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
+from nibblelm.quant.activations import round_activations
 from nibblelm.quant.matrix import Matrix, ScaleRule
 
 
@@ -28,4 +29,10 @@ def write_program(weights: Weights[Matrix], path: Path, progress: Progress) -> W
     return WrittenProgram(features, MAX_STEP_TOKENS, decoder.matrix_bytes())
 
 
-FUSED = Backend("fused", ScaleRule(torch.float16, signed=True), "int8 per 32 inputs", write_program)
+FUSED = Backend(
+    name="fused",
+    scales=ScaleRule(torch.float16, signed=True),
+    activations="int8 per 32 inputs",
+    round_activations=round_activations,
+    write_program=write_program,
+)

@@ -82,16 +82,24 @@ class FusedDecoder(nn.Module):
         self.spec = spec = weights.spec
         self.register_buffer("frequencies", spec.rope_frequencies())
 
-        # The tables come first, since rounding one takes more memory than any layer does.
-        head = weights.head()
+        # The tables come first, since packing one takes more memory than any layer does.
+        head, basis = weights.head(), weights.table_basis()
         table = Linear(weights.embedding() if head.weight is None else head.weight)
-        self.head = FusedLinear(table, spec.vocab_size, gain=head.norm, eps=spec.norm_eps)
+        self.to_stream = self.to_head = None
+        if basis is None:
+            self.head = FusedLinear(table, spec.vocab_size, gain=head.norm, eps=spec.norm_eps)
+        else:
+            self.to_stream = FusedLinear(Linear(basis.to_stream), spec.dim)
+            self.to_head = FusedLinear(
+                Linear(basis.to_head), spec.dim, gain=head.norm, eps=spec.norm_eps
+            )
+            self.head = FusedLinear(table, spec.vocab_size)
         del head, table
         self.table = None if spec.tied else Panels(pack(weights.embedding()))
 
         self.layers = nn.ModuleList(
             FusedLayer(spec, weights.layer(index))
-            for index in progress(spec.n_layers, "Quantizing layers")
+            for index in progress(spec.n_layers, "Packing layers")
         )
 
     def matrix_bytes(self) -> dict[str, int]:
@@ -117,6 +125,8 @@ class FusedDecoder(nn.Module):
         table = self.table or self.head.weight
 
         x = ops.embedding_v1(spec.vocab_size, spec.dim, tokens, *table.arguments)
+        if self.to_stream is not None:
+            x = self.to_stream(x)
         rope = ops.rope_v1(positions, self.frequencies)
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, FusedLayer)
@@ -127,7 +137,7 @@ class FusedDecoder(nn.Module):
                 x, mixed = ops.select_rows_v1(x, logit_rows), ops.select_rows_v1(mixed, logit_rows)
             x = layer.out(mixed, residual=x)
             x = layer.down(layer.gate_up(x), residual=x)
-        logits: Tensor = self.head(x)
+        logits: Tensor = self.head(x if self.to_head is None else self.to_head(x))
         return logits
 
 

@@ -14,6 +14,7 @@ from torch.nn.functional import rms_norm, silu
 from nibblelm._native import PAGE_TOKENS
 from nibblelm.export.packing import PackedMatrix, from_panels, unpack
 from nibblelm.quant.activations import round_activations
+from nibblelm.quant.matrix import as_float
 
 Definition = TypeVar("Definition", bound=Callable[..., Tensor])
 
@@ -49,7 +50,7 @@ def embedding_v1(
     rows: int, width: int, tokens: Tensor, weight: Tensor, encoding: int, group_size: int
 ) -> Tensor:
     table = unpack(PackedMatrix(weight, encoding, group_size), rows, width)
-    return (table.float() if isinstance(table, Tensor) else table.dequantize())[tokens]
+    return as_float(table)[tokens]
 
 
 @_operator(lambda positions, frequencies: (positions.shape[0], 2 * frequencies.shape[0]))

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix
-from nibblelm.quant.plan import FLOAT_DTYPES
+from nibblelm.quant.plan import FLOAT_DTYPES, FLOAT_NAMES
 
 PANEL_ROWS = 32
 ENCODINGS = ("int4", "int8", "fp32", "fp16", "bf16")  # operators take the index
@@ -23,8 +23,8 @@ class PackedMatrix:
 def pack(matrix: Matrix, *, swiglu: bool = False) -> PackedMatrix:
     if isinstance(matrix, Tensor):
         values = into_panels(pad(matrix, (0, -matrix.shape[1] % BLOCK)), swiglu=swiglu)
-        name = next(name for name, dtype in FLOAT_DTYPES.items() if dtype == matrix.dtype)
-        return PackedMatrix(_bytes(values.mT).flatten(1), ENCODINGS.index(name), 0)
+        encoding = ENCODINGS.index(FLOAT_NAMES[matrix.dtype])
+        return PackedMatrix(_bytes(values.mT).flatten(1), encoding, 0)
 
     codes = into_panels(matrix.codes, swiglu=swiglu)
     if matrix.bits == 4:

@@ -54,6 +54,9 @@ class Checkpoint:
         weight = None if self.spec.tied else self._read(f"{self.layout.head}.weight")
         return Head(self._gain(self.layout.norm), weight)
 
+    def table_basis(self) -> None:
+        return None
+
     def _gain(self, module: str) -> Tensor:
         return self._read(f"{module}.weight").float()
 

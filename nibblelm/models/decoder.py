@@ -55,12 +55,30 @@ def layer_forward(
     return x + linear(functional.silu(gate) * up, layer.down)
 
 
+def embed(weights: Weights[Tensor], tokens: Tensor) -> Tensor:
+    """[batch, T] token ids -> the residual stream, [batch, T, dim]."""
+    rows, basis = weights.embedding()[tokens].float(), weights.table_basis()
+    return rows if basis is None else float_linear(rows, Linear(basis.to_stream))
+
+
+def head_inputs(weights: Weights[M], x: Tensor) -> Tensor:
+    x, basis = rms_norm(x, weights.head().norm, weights.spec.norm_eps), weights.table_basis()
+    return x if basis is None else float_linear(x, Linear(basis.to_head))
+
+
+def head_matrix(weights: Weights[M]) -> M:
+    weight = weights.head().weight
+    return weights.embedding() if weight is None else weight
+
+
+def decoder_states(weights: Weights[Tensor], tokens: Tensor) -> Tensor:
+    """[batch, T] token ids -> the head's inputs, with one layer in memory at a time."""
+    x = embed(weights, tokens)
+    for index in range(weights.spec.n_layers):
+        x = layer_forward(x, weights.layer(index), weights.spec, float_linear)
+    return head_inputs(weights, x)
+
+
 def decoder_logits(weights: Weights[Tensor], tokens: Tensor) -> Tensor:
-    """[batch, T] token ids -> [batch, T, vocabulary], with one layer in memory at a time."""
-    spec = weights.spec
-    x = weights.embedding()[tokens].float()
-    for index in range(spec.n_layers):
-        x = layer_forward(x, weights.layer(index), spec, float_linear)
-    head = weights.head()
-    table = weights.embedding() if head.weight is None else head.weight
-    return float_linear(rms_norm(x, head.norm, spec.norm_eps), Linear(table))
+    """[batch, T] token ids -> [batch, T, vocabulary]."""
+    return float_linear(decoder_states(weights, tokens), Linear(head_matrix(weights)))

@@ -4,6 +4,7 @@
 Matrices are [outputs, inputs]. Gains and biases are always float32.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from nibblelm.models.spec import ModelSpec
 
 M = TypeVar("M", covariant=True)
+N = TypeVar("N")
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,26 @@ class Layer(Generic[M]):
     gate_up: Linear[M]  # the rows of gate, then up
     down: Linear[M]
 
+    def linears(self) -> dict[str, Linear[M]]:
+        """By the names that manifests use, in the order that they run."""
+        return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
+
+    def with_linears(self, linears: Mapping[str, Linear[N]]) -> "Layer[N]":
+        return Layer(**vars(self) | dict(linears))
+
 
 @dataclass(frozen=True)
 class Head(Generic[M]):
     norm: Tensor
     weight: M | None  # None when the embedding table serves as the head
+
+
+@dataclass(frozen=True)
+class TableBasis:
+    """The [dim, dim] float linears that let a tied table lie in a basis of its own."""
+
+    to_stream: Tensor  # after the lookup
+    to_head: Tensor  # after the final norm
 
 
 class Weights(Protocol[M]):
@@ -47,3 +64,5 @@ class Weights(Protocol[M]):
     def layer(self, index: int) -> Layer[M]: ...
 
     def head(self) -> Head[M]: ...
+
+    def table_basis(self) -> TableBasis | None: ...

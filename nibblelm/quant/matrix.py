@@ -1,6 +1,6 @@
 """A matrix as an artifact stores it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -37,3 +37,13 @@ class QuantizedMatrix:
 
 Matrix = QuantizedMatrix | Tensor
 """A tensor here is float32, float16 or bfloat16, and is stored as it is."""
+
+
+def as_float(matrix: Matrix) -> Tensor:
+    return matrix.float() if isinstance(matrix, Tensor) else matrix.dequantize()
+
+
+def select_rows(matrix: Matrix, rows: Tensor | slice) -> Matrix:
+    if isinstance(matrix, Tensor):
+        return matrix[rows]
+    return replace(matrix, codes=matrix.codes[rows], scales=matrix.scales[rows])

@@ -14,6 +14,7 @@ FLOAT_DTYPES: dict[FloatType, torch.dtype] = {
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
 }
+FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,16 @@ class Format:
     group_size: int | None = None  # None for floats
     asked_group_size: int | None = None  # set only where the recipe's size did not fit
 
+    @property
+    def bits(self) -> int:
+        return {"int4": 4, "int8": 8, "fp32": 32, "fp16": 16, "bf16": 16}[self.encoding]
+
 
 def plan_formats(
     recipe: Recipe, spec: ModelSpec, checkpoint_dtype: torch.dtype
 ) -> dict[str, Format]:
     """Formats by the matrices' names in the manifest. A tied model has no "head"."""
-    stored = {dtype: name for name, dtype in FLOAT_DTYPES.items()}[checkpoint_dtype]
+    stored = FLOAT_NAMES[checkpoint_dtype]
 
     def fit(scheme: Scheme | None, width: int) -> Format:
         return Format(recipe.dtype or stored) if scheme is None else _fit_groups(scheme, width)

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from nibblelm.errors import NibbleError
 from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear, Weights
+from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
 from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix, ScaleRule
-from nibblelm.quant.plan import FLOAT_DTYPES, Format
+from nibblelm.quant.plan import FLOAT_DTYPES, FLOAT_NAMES, Format
 
 CHUNK_WEIGHTS = 2**17  # rounded at once: the fp32 temporaries stay in cache
 CODE_RANGES = {4: (-8, 7), 8: (-127, 127)}
@@ -35,39 +35,44 @@ class RoundedWeights:
         return self._matrix("embedding", self.weights.embedding())
 
     def layer(self, index: int) -> Layer[Matrix]:
-        def rounded(name: str, linear: Linear[Tensor]) -> Linear[Matrix]:
-            return Linear(self._matrix(f"layers.{index}.{name}", linear.weight), linear.bias)
-
         layer = self.weights.layer(index)
-        return Layer(
-            attention_norm=layer.attention_norm,
-            qkv=rounded("qkv", layer.qkv),
-            out=rounded("out", layer.out),
-            ffn_norm=layer.ffn_norm,
-            gate_up=rounded("gate_up", layer.gate_up),
-            down=rounded("down", layer.down),
+        return layer.with_linears(
+            {
+                name: Linear(self._matrix(f"layers.{index}.{name}", linear.weight), linear.bias)
+                for name, linear in layer.linears().items()
+            }
         )
 
     def head(self) -> Head[Matrix]:
         head = self.weights.head()
         return Head(head.norm, None if head.weight is None else self._matrix("head", head.weight))
 
+    def table_basis(self) -> TableBasis | None:
+        return self.weights.table_basis()
+
     def _matrix(self, name: str, weight: Tensor) -> Matrix:
-        target = self.plan[name]
-        if target.encoding == "int4" or target.encoding == "int8":
-            assert target.group_size is not None
-            bits = 4 if target.encoding == "int4" else 8
-            matrix = round_matrix(weight, bits, target.group_size, self.rule)
-            if not _is_finite(matrix.scales):
-                raise NibbleError(
-                    f"{name} has weights so large that their scales overflow {self.rule.dtype}. "
-                    "Check the checkpoint, or export with --quantize none."
-                )
-            return matrix
-        stored = weight.to(FLOAT_DTYPES[target.encoding])
-        if not _is_finite(stored):
-            raise NibbleError(f"{name} overflows {target.encoding}. Export with --dtype fp32.")
-        return stored
+        return checked(name, round_to_format(weight, self.plan[name], self.rule))
+
+
+def round_to_format(weight: Tensor, target: Format, rule: ScaleRule) -> Matrix:
+    if target.encoding == "int4" or target.encoding == "int8":
+        assert target.group_size is not None
+        return round_matrix(weight, target.bits, target.group_size, rule)
+    return weight.to(FLOAT_DTYPES[target.encoding])
+
+
+def checked(name: str, matrix: Matrix) -> Matrix:
+    """Refuse a matrix whose numbers do not fit the type that they are stored in."""
+    if isinstance(matrix, Tensor):
+        if not _is_finite(matrix):
+            encoding = FLOAT_NAMES[matrix.dtype]
+            raise NibbleError(f"{name} overflows {encoding}. Export with --dtype fp32.")
+    elif not _is_finite(matrix.scales):
+        raise NibbleError(
+            f"{name} has weights so large that their scales overflow {matrix.scales.dtype}. "
+            "Check the checkpoint, or export with --quantize none."
+        )
+    return matrix
 
 
 def round_matrix(weight: Tensor, bits: int, group_size: int, rule: ScaleRule) -> QuantizedMatrix:
@@ -91,17 +96,17 @@ def choose_scales(groups: Tensor, bits: int, rule: ScaleRule) -> Tensor:
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     peak = torch.maximum(-low, high)
     if bits == 8:
-        return _storable(peak / 127, rule)
+        return storable(peak / 127, rule)
     if rule.signed:
         # The largest weight goes to the negative side, which has the extra level. A search from
         # here lowers the weights' error but raises the model's KL, so there is none.
-        return torch.where(high > -low, -1.0, 1.0) * _storable(peak / 8, rule)
+        return torch.where(high > -low, -1.0, 1.0) * storable(peak / 8, rule)
 
     def error(scales: Tensor) -> Tensor:
         residual = nearest_codes(groups, scales, bits).mul_(scales).sub_(groups)
         return residual.square_().sum(-1, keepdim=True)
 
-    candidates = [_storable(peak / reach, rule) for reach in REACHES]
+    candidates = [storable(peak / reach, rule) for reach in REACHES]
     best = torch.cat([error(scales) for scales in candidates], -1).argmin(-1, keepdim=True)
     return torch.cat(candidates, -1).gather(-1, best)
 
@@ -110,7 +115,7 @@ def nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (groups / scales).round_().clamp_(*CODE_RANGES[bits])
 
 
-def _storable(magnitudes: Tensor, rule: ScaleRule) -> Tensor:
+def storable(magnitudes: Tensor, rule: ScaleRule) -> Tensor:
     """Round to the rule's dtype, never to zero, so that an all-zero group divides safely."""
     limits = torch.finfo(rule.dtype)
     smallest = limits.smallest_normal * (limits.eps if rule.signed else 1)

@@ -1,0 +1,37 @@
+"""The quantized model in PyTorch: what a back end computes, but for the order of its sums."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from nibblelm.models.decoder import float_linear, head_inputs, head_matrix, layer_forward
+from nibblelm.models.weights import Linear, Weights
+from nibblelm.quant.matrix import Matrix, as_float, select_rows
+
+HEAD_ROWS = 8192  # made float at once
+
+
+def simulated_logits(
+    weights: Weights[Matrix], tokens: Tensor, round_activations: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """[batch, T] token ids -> [batch, T, vocabulary], with one layer in memory at a time."""
+
+    def linear(x: Tensor, linear: Linear[Matrix]) -> Tensor:
+        x = x if isinstance(linear.weight, Tensor) else round_activations(x)
+        return functional.linear(x, as_float(linear.weight), linear.bias)
+
+    spec = weights.spec
+    x = as_float(select_rows(weights.embedding(), tokens.flatten())).view(*tokens.shape, -1)
+    if basis := weights.table_basis():
+        x = float_linear(x, Linear(basis.to_stream))
+    for index in range(spec.n_layers):
+        x = layer_forward(x, weights.layer(index), spec, linear)
+
+    x, head = head_inputs(weights, x), head_matrix(weights)
+    logits = torch.empty(*tokens.shape, spec.vocab_size)
+    for start in range(0, spec.vocab_size, HEAD_ROWS):
+        rows = slice(start, start + HEAD_ROWS)
+        logits[..., rows] = linear(x, Linear(select_rows(head, rows)))
+    return logits
