@@ -30,6 +30,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def nats(text: str) -> float:
+    if not float(text) >= 0:  # NaN too, which would pass or fail every comparison
+        raise ArgumentTypeError(f"must be 0 or more, not {text}")
+    return float(text)
+
+
 def add_json(parser: ArgumentParser, what: str) -> None:
     parser.add_argument("--json", action="store_true", help=f"print {what} as JSON")
 

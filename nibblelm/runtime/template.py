@@ -34,17 +34,21 @@ class ChatTemplate:
         self._mask = f"{int.from_bytes(os.urandom(16)):040}"
         self._spellings = {index: text for text, index in tokenizer.control_ids.items()}
 
-    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The transcript, up to where the assistant's reply begins."""
         try:
-            text = self._template.render(
-                messages=self._hide(messages),
+            return self._template.render(
+                messages=messages,
                 add_generation_prompt=True,
                 tools=None,
                 documents=None,
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise NibbleError(f"The chat template refused these messages: {error}") from error
+
+    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The ids of the transcript, in which whatever the messages quote stays text."""
+        text = self.render(self._hide(messages))
         if self._mask not in text:
             return self._tokenizer.encode(text)
         parts = self._tokenizer.split(text)

@@ -1,0 +1,68 @@
+"""The texts of the acceptance test: ours, which are model-written, and the user's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from nibblelm.errors import NibbleError
+from nibblelm.files import read_json_lines, read_text
+
+MAX_PROBES = 32
+MAX_PROBE_CHARACTERS = 2000
+_MAX_FILE_BYTES = 1 << 20
+
+TEXTS = {
+    "prose": (
+        "The ferry left the harbour a little after six, while the town was still asleep. Marta "
+        "stood at the rail with her coat buttoned to the chin and watched the lights grow small. "
+        "She had not been back to the island for twenty years, and she wondered whether anyone "
+        "there would remember her name, or the house where she was born."
+    ),
+    "technical": (
+        "A heat pump moves energy from a cold place to a warm one. The refrigerant evaporates at "
+        "low pressure and absorbs heat from the outside air. A compressor then raises its "
+        "pressure and temperature, so that it condenses indoors. At 7 °C, a typical unit delivers "
+        "about 3.5 kW of heat for each kilowatt of electricity."
+    ),
+    "code": (
+        "def count_words(path):\n"
+        '    """Return how often each word occurs in a file."""\n'
+        "    counts = {}\n"
+        "    with open(path) as file:\n"
+        "        for line in file:\n"
+        "            for word in line.lower().split():\n"
+        "                counts[word] = counts.get(word, 0) + 1\n"
+        "    return counts\n"
+    ),
+}
+QUESTION = "Why does bread rise?"
+ANSWER = (
+    "Bread rises because yeast feeds on the sugars in the dough and gives off carbon dioxide. "
+    "The gluten in the flour traps the gas in small bubbles, which expand in the heat of the oven."
+)
+
+
+@dataclass(frozen=True)
+class _Row:
+    text: str
+
+
+def read_probes(path: Path | None) -> list[str]:
+    """The user's probes: one a line, as plain text or, in a .jsonl file, as {"text": ...}."""
+    if path is None:
+        return []
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise NibbleError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, too large for probes.")
+    if path.suffix.lower() == ".jsonl":
+        lines = [row.text for row in read_json_lines(path, _Row)]
+    else:
+        lines = read_text(path).split("\n")
+    probes = [line for line in lines if line.strip()]
+    if not 1 <= len(probes) <= MAX_PROBES:
+        raise NibbleError(f"{path} holds {len(probes)} probes. Give 1 to {MAX_PROBES}, one a line.")
+    for number, probe in enumerate(probes, start=1):
+        if len(probe) > MAX_PROBE_CHARACTERS:
+            raise NibbleError(
+                f"Probe {number} of {path} has {len(probe):,} characters. "
+                f"The limit is {MAX_PROBE_CHARACTERS:,}."
+            )
+    return probes

@@ -1,0 +1,109 @@
+"""Running an artifact's probes through the runtime, and measuring what comes out."""
+
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.acceptance import Predictions, Probe, is_looping
+from nibblelm.runtime.artifact import Artifact
+from nibblelm.runtime.model import Model
+from nibblelm.runtime.program import Program, Step
+from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.verify.divergence import log_softmax
+
+CHUNK_TOKENS = 37  # short, so that probes take several chunks, and out of step with pages and tiles
+SAMPLE_TOKENS = 24
+SAMPLE_TRIES = 3  # a sound model also stops or repeats itself now and then
+
+Flaw = Literal["empty", "looping"]
+
+
+class NotFiniteError(NibbleError):
+    """The program gave a logit that is NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    name: str
+    positions: int
+    simulation_kl: float
+    float_kl: float
+    rounding_noise: float
+    decode_kl: float  # of prefill from decode
+    decode_is_exact: bool
+    sample: str
+    sample_flaw: Flaw | None
+    float_continues: bool
+
+
+class _WatchedProgram:
+    """A program that prefills in short chunks, and keeps the logits that a sampler would spoil."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.max_step_tokens = min(program.max_step_tokens, CHUNK_TOKENS)
+        self.rows: list[NDArray[np.float32]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._program, name)
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        logits = self._program.step(step)
+        if not np.isfinite(logits).all():
+            raise NotFiniteError(f"NaN or infinity by position {step.positions[-1]}")
+        self.rows.extend(logits.copy())
+        return logits
+
+
+class Replayer:
+    def __init__(self, artifact: Artifact, probes: list[Probe], threads: int) -> None:
+        manifest = artifact.manifest
+        longest = max(len(probe.simulation.ids) for probe in probes)
+        context = min(longest + SAMPLE_TOKENS, manifest.max_context)
+        self._tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
+        self._program = _WatchedProgram(artifact.load_program(threads))
+        self.model = Model(manifest, self._program, self._tokenizer, threads, context)
+
+    def replay(self, probe: Probe) -> ProbeResult:
+        scored = probe.tokens[: min(len(probe.simulation.ids), self.model.context)]
+        log_probs = log_softmax(self.model.logits(scored))
+
+        prompt = probe.tokens[: min(probe.prompt_tokens, self.model.context - 1)]
+        for seed in range(SAMPLE_TRIES if probe.float_continues else 1):
+            tokens, decoded = self._generate(prompt, seed)
+            sample, flaw = self._read(tokens)
+            if flaw is None:
+                break
+        prefilled = self.model.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
+        decode = Predictions.of(log_softmax(decoded), top=len(probe.simulation.ids[0]))
+
+        return ProbeResult(
+            name=probe.name,
+            positions=len(scored),
+            simulation_kl=probe.simulation.kl_to(log_probs),
+            float_kl=probe.float_model.kl_to(log_probs),
+            rounding_noise=probe.rounding_noise,
+            decode_kl=decode.kl_to(log_softmax(prefilled)),
+            decode_is_exact=np.array_equal(decoded, prefilled),
+            sample=sample,
+            sample_flaw=flaw,
+            float_continues=probe.float_continues,
+        )
+
+    def _generate(self, prompt: list[int], seed: int) -> tuple[list[int], NDArray[np.float32]]:
+        """New tokens and the logits behind each. It runs past a stop, so decode is always tried."""
+        self._program.rows.clear()
+        done = self.model.generate(prompt, max_new_tokens=SAMPLE_TOKENS, seed=seed, ignore_eos=True)
+        return done.token_ids, np.stack(self._program.rows)
+
+    def _read(self, tokens: list[int]) -> tuple[str, Flaw | None]:
+        stop_ids = self.model.manifest.text.stop_ids
+        reply = list(takewhile(lambda token: token not in stop_ids, tokens))
+        text = b"".join(map(self._tokenizer.token_bytes, reply)).decode(errors="replace")
+        if not text.strip():
+            return text, "empty"
+        return text, "looping" if is_looping(reply) else None
