@@ -67,9 +67,16 @@ class Model:
         stops = StopFilter(settings.stop_strings)
         return Stream(read_reply(self._engine, request, detokenizer, stops))
 
-    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
-        """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`."""
-        request = Scoring(self._prompts.check_ids(token_ids, reserve=0), self.manifest.vocab_size)
+    def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
+        """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.
+
+        The rows before `start` are left out, so those tokens may come from the cache.
+        """
+        ids = self._prompts.check_ids(token_ids, reserve=0)
+        check_integer("start", start, least=0)
+        if start >= len(ids):
+            raise NibbleError(f"start is {start:,}, but there are only {len(ids):,} tokens.")
+        request = Scoring(ids, self.manifest.vocab_size, int(start))
         try:
             self._engine.submit(request)
             self._engine.run_until(lambda: request.finished)
@@ -79,9 +86,12 @@ class Model:
             raise request.error
         return request.logits
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of `text` as a raw prompt, with a BOS if the model wants one."""
-        return self._prompts.encode_text(text)
+    def tokenize(self, text: str, *, literal: bool = False) -> list[int]:
+        """The ids of `text` as a raw prompt, with a BOS if the model wants one.
+
+        With `literal`, what spells a control token stays text.
+        """
+        return self._prompts.encode_text(text, literal)
 
     def clear_cache(self) -> None:
         """Forget all cached prefixes, so that the next prompt is computed in full."""

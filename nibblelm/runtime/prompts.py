@@ -43,9 +43,10 @@ class PromptEncoder:
             return self.check_ids(self._encode_messages(prompt), reserve=1)
         return self.check_ids(prompt, reserve=1)
 
-    def encode_text(self, text: str) -> list[int]:
+    def encode_text(self, text: str, literal: bool = False) -> list[int]:
         _check_text(text, "The prompt")
-        return self._with_bos(self._tokenizer.encode(text))
+        tokenizer = self._tokenizer
+        return self._with_bos(tokenizer.encode_parts([text]) if literal else tokenizer.encode(text))
 
     def check_ids(self, ids: object, reserve: int) -> list[int]:
         if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):

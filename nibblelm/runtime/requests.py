@@ -49,20 +49,21 @@ class Generation(Request):
 
 
 class Scoring(Request):
-    """Collects the logits of every position."""
+    """Collects the logits of every position from `start` on."""
 
-    def __init__(self, tokens: list[int], vocab_size: int) -> None:
+    def __init__(self, tokens: list[int], vocab_size: int, start: int = 0) -> None:
         super().__init__(tokens)
-        self.logits = np.empty((len(tokens), vocab_size), np.float32)
+        self.logits = np.empty((len(tokens) - start, vocab_size), np.float32)
+        self._start = start
         self._filled = 0
 
     @property
     def first_wanted(self) -> int:
-        return self._filled
+        return self._start + self._filled
 
     def accept(self, logits: NDArray[np.float32]) -> None:
         end = self._filled + len(logits)
-        is_last = end == len(self.tokens)
+        is_last = end == len(self.logits)
         self.logits[self._filled : end] = logits
         self._filled = end
         if is_last:
