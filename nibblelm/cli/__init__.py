@@ -16,7 +16,7 @@ from importlib import import_module
 from nibblelm.cli.flags import UsageError
 from nibblelm.errors import NibbleError
 
-COMMANDS = ("export", "generate", "check", "inspect", "bench")
+COMMANDS = ("export", "generate", "check", "eval", "inspect", "bench")
 
 DESCRIPTION = "Quantize a language model to one small file, and run it fast on a CPU."
 EXAMPLES = """\
