@@ -7,13 +7,13 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 @pytest.fixture(scope="session")
 def export(tmp_path_factory):
-    """Exports a model, uncalibrated unless asked, and returns the file's path."""
+    """Exports a model, uncalibrated and unchecked unless asked, and returns the file's path."""
 
     def export(model, **options):
         from nibblelm.export import export_model
 
         path = tmp_path_factory.mktemp("artifact") / "model.pte"
-        export_model(model, path, **{"calibrate": "off", **options})
+        export_model(model, path, **{"calibrate": "off", "check": False, **options})
         return path
 
     return export

@@ -13,6 +13,7 @@ from nibblelm.errors import NibbleError
 
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
+  nibblelm export smollm2 --max-size 90 --calibrate chats.jsonl --output-pte-path smol.pte
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
@@ -28,13 +29,27 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--quantize",
         "--quant",
         metavar="RECIPE",
-        help="int4 (the default), int8, none, or torchchat's JSON, inline or in a file",
+        help="int4 (the default), quality, int8, none, or torchchat's JSON, inline or in a file",
     )
     add("--dtype", help="fp32, fp16 or bf16, for what stays in float (default: the checkpoint's)")
-    add("--calibrate", choices=["off"], default="off", help="off rounds to the nearest code")
+    add(
+        "--max-size", type=float, metavar="MB", help="give sensitive layers 8 bits, up to this size"
+    )
+    add(
+        "--calibrate",
+        default="auto",
+        metavar="auto|off|FILE",
+        help="fit the rounding to text that the model samples (auto, the default) or to your text "
+        "or JSON Lines; off is quick, and several times further from the float model",
+    )
     add("--backend", choices=["fused"], default="fused", help="the operators that the file uses")
     add("--max-seq-length", type=flags.positive, metavar="N", help="the file's default context")
     flags.add_device(parser)
+
+    add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
+    add("--probes", type=Path, metavar="FILE", help="your own texts, stored for `nibblelm check`")
+    add("--max-kl", type=float, metavar="KL", help="the most that it may differ from float")
+    add("--no-check", dest="check", action="store_false", help="write the file unchecked")
     flags.add_source(parser)
 
 
@@ -56,12 +71,17 @@ def run(args: Namespace) -> None:
             args.output_pte_path,
             quantize=args.quantize,
             dtype=args.dtype,
+            max_size=args.max_size,
             calibrate=args.calibrate,
             backend=args.backend,
             max_seq_length=args.max_seq_length,
+            probes=args.probes,
+            check=args.check,
+            max_kl=args.max_kl,
             progress=progress,
         )
-    print(f"\n{table(summary(args.output_pte_path, manifest))}", file=sys.stderr)
+    verdict = ("Check", "passed" if args.check else "skipped; `nibblelm check` runs it")
+    print(f"\n{table([*summary(args.output_pte_path, manifest), verdict])}", file=sys.stderr)
 
 
 def hide_library_notices() -> None:

@@ -34,6 +34,9 @@ def progress_bars() -> Iterator[Progress]:
         bars.BarColumn(),
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
+        bars.TextColumn("left:"),
+        bars.TimeRemainingColumn(),
+        speed_estimate_period=3600,  # a step may take minutes
         console=Console(file=sys.stderr),
         redirect_stdout=False,
     )
@@ -41,6 +44,7 @@ def progress_bars() -> Iterator[Progress]:
     def track(steps: int, description: str, /) -> Iterator[int]:
         display.start()  # not sooner: a download draws bars of its own
         task = display.add_task(description, total=steps)
+        display.advance(task, 0)  # so that the first step already gives an estimate
         for step in range(steps):
             yield step
             display.advance(task)

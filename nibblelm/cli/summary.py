@@ -34,10 +34,19 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield "Embedding", storage(embedding) + (", shared with the head" if tied else "")
     yield from labelled("Linears", [f"{linears} in {form}" for form, linears in formats.items()])
     yield from labelled("Group-size fallbacks", notes or ["none"])
+    yield "Rounding", rounding(manifest)
     yield "Activations", manifest.activations
     yield "Bits per weight", f"{8 * manifest.weight_bytes / manifest.parameters:.2f}"
     yield "File", f"{path}, {megabytes(path.stat().st_size)}"
     yield "Runs in", RUNS_IN[manifest.backend]
+
+
+def rounding(manifest: Manifest) -> str:
+    calibration = manifest.calibration
+    if calibration is None:
+        return "to the nearest value, uncalibrated"
+    origin = "that the model sampled" if calibration.text == "sampled" else "from a file"
+    return f"calibrated on {calibration.tokens:,} tokens {origin}"
 
 
 def storage(matrix: StoredMatrix) -> str:

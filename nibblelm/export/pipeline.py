@@ -2,21 +2,20 @@
 
 import os
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import msgspec
-
 from nibblelm.errors import NibbleError
-from nibblelm.export.archive import append_members
-from nibblelm.export.describe import describe
+from nibblelm.export.acceptance import check_in_new_process, record_acceptance
 from nibblelm.export.fused import FUSED
+from nibblelm.export.probes import read_probes
+from nibblelm.export.quantize import quantize_model
+from nibblelm.export.writing import write_artifact
 from nibblelm.files import replacing
 from nibblelm.models.checkpoint import Checkpoint, open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress, silent
-from nibblelm.quant.plan import plan_formats
 from nibblelm.quant.recipe import parse_recipe
-from nibblelm.quant.rounding import RoundedWeights
 from nibblelm.runtime.manifest import Manifest
 
 BACKENDS = {backend.name: backend for backend in (FUSED,)}
@@ -29,9 +28,13 @@ def export_model(
     *,
     quantize: str | dict[str, Any] | Path | None = None,
     dtype: str | None = None,
-    calibrate: str = "off",
+    max_size: float | None = None,
+    calibrate: str | os.PathLike[str] = "auto",
     backend: str = "fused",
     max_seq_length: int | None = None,
+    probes: str | os.PathLike[str] | None = None,
+    check: bool = True,
+    max_kl: float | None = None,
     progress: Progress = silent,
 ) -> Manifest:
     """Quantize `model` and write it to `output`, which changes only if all goes well.
@@ -40,35 +43,34 @@ def export_model(
     """
     output = Path(output)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
-    recipe = parse_recipe(quantize, dtype)
+    recipe = parse_recipe(quantize, dtype, max_size)
+    user_probes = read_probes(None if probes is None else Path(probes))
     if backend not in BACKENDS:
         raise NibbleError(f"There is no back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    if calibrate != "off":
-        raise NibbleError(f"calibrate must be 'off', not {calibrate!r}.")
+    if max_kl is not None and not max_kl >= 0:
+        raise NibbleError(f"--max-kl must be 0 or more, not {max_kl}.")
     if output.is_dir():
         raise NibbleError(f"{output} is a folder. Name the file to write.")
     target = BACKENDS[backend]
 
-    with replacing(output) as draft:
+    # The work folder lies beside the output, since the system's is often held in memory.
+    with (
+        replacing(output) as draft,
+        TemporaryDirectory(".work", f".{output.name}.", output.parent) as folder,
+    ):
         checkpoint = open_checkpoint(source)
         context = _default_context(checkpoint, max_seq_length)
-        plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype)
-        weights = RoundedWeights(checkpoint, plan, target.scales)
-        written = target.write_program(weights, draft, progress)
-        manifest = describe(
-            draft,
-            written,
-            backend=target,
-            checkpoint=checkpoint,
-            recipe=recipe,
-            plan=plan,
-            default_context=context,
+        quantized = quantize_model(
+            checkpoint, recipe, target, calibrate, len(user_probes), Path(folder), progress
         )
-        members = {
-            "manifest.json": msgspec.json.encode(manifest),
-            "tokenizer": checkpoint.tokenizer_file,
-        }
-        append_members(draft, members)
+        test = record_acceptance(checkpoint, quantized.weights, target, user_probes, progress)
+        members = {"acceptance.json": test}
+        manifest = write_artifact(draft, quantized, target, context, members, progress)
+        if max_size is not None and (size := draft.stat().st_size / 1e6) > max_size:
+            raise NibbleError(f"The file came to {size:,.2f} MB, which is over --max-size.")
+        if check:
+            for _ in progress(1, "Checking in a new process"):
+                check_in_new_process(draft, max_kl)
     return manifest
 
 

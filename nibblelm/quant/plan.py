@@ -27,6 +27,11 @@ class Format:
     def bits(self) -> int:
         return {"int4": 4, "int8": 8, "fp32": 32, "fp16": 16, "bf16": 16}[self.encoding]
 
+    def stored_bytes(self, rows: int, columns: int) -> int:
+        """With a 16-bit scale for each group, and both sides padded to whole blocks."""
+        weights = (rows + -rows % BLOCK) * (columns + -columns % BLOCK)
+        return weights * self.bits // 8 + (2 * weights // self.group_size if self.group_size else 0)
+
 
 def plan_formats(
     recipe: Recipe, spec: ModelSpec, checkpoint_dtype: torch.dtype

@@ -1,5 +1,6 @@
 """What the user asked for: a preset, or torchchat's JSON. Knows no model and imports no torch."""
 
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,8 +11,11 @@ from nibblelm.errors import NibbleError
 
 FloatType = Literal["fp32", "fp16", "bf16"]
 
+_INT4 = {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"groupsize": 32}}
+QUALITY_BITS = 6.0
 PRESETS: dict[str, dict[str, Any]] = {
-    "int4": {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"groupsize": 32}},
+    "int4": _INT4,
+    "quality": _INT4,  # with a budget of QUALITY_BITS
     "int8": {"embedding": {"bitwidth": 8, "groupsize": 32}, "linear:int8": {"groupsize": 32}},
     "none": {},
 }
@@ -55,6 +59,13 @@ class Recipe:
     layers: Scheme | None = None
     head: Scheme | None = None
     dtype: FloatType | None = None  # None keeps the checkpoint's
+    # Budgets, up to which the most sensitive 4-bit matrices get 8 bits. The second wins.
+    bits_per_weight: float | None = None
+    max_size_mb: float | None = None
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bits_per_weight is not None or self.max_size_mb is not None
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -69,7 +80,11 @@ class _Options(msgspec.Struct, frozen=True):
     accelerator: str = "cpu"
 
 
-def parse_recipe(recipe: str | dict[str, Any] | Path | None, dtype: str | None = None) -> Recipe:
+def parse_recipe(
+    recipe: str | dict[str, Any] | Path | None,
+    dtype: str | None = None,
+    max_size: float | None = None,
+) -> Recipe:
     """Read a preset's name, JSON, or a file of JSON. `dtype` wins over the recipe's precision."""
     parts: dict[str, Scheme] = {}
     for name, given in _read(recipe).items():
@@ -88,7 +103,15 @@ def parse_recipe(recipe: str | dict[str, Any] | Path | None, dtype: str | None =
                     "same weights. Remove one, or put the narrower one first."
                 )
             parts |= dict.fromkeys(free, _scheme(name, options))
-    return Recipe(**parts, dtype=_float_type(dtype))
+    if max_size is not None and not 0 < max_size < math.inf:
+        raise NibbleError(f"--max-size must be a number of megabytes above 0, not {max_size}.")
+    is_quality = isinstance(recipe, str) and recipe.lower() == "quality"
+    return Recipe(
+        **parts,
+        dtype=_float_type(dtype),
+        bits_per_weight=QUALITY_BITS if is_quality else None,
+        max_size_mb=max_size,
+    )
 
 
 def _read(recipe: str | dict[str, Any] | Path | None) -> dict[str, Any]:

@@ -62,6 +62,12 @@ class ProgramInfo:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    text: str  # "sampled" by the model, or from the user's "file"; never the text itself
+    tokens: Count
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     features: tuple[str, ...]  # a runtime must know every one
@@ -78,6 +84,7 @@ class Manifest:
     activations: str
     matrices: tuple[StoredMatrix, ...]
     text: TextConfig
+    calibration: Calibration | None = None
 
     @property
     def parameters(self) -> int:

@@ -1,34 +1,64 @@
-"""The manifest of a program that has just been written."""
+"""Writing quantized weights as an artifact: the program, then the archive that describes it."""
 
 import hashlib
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+import msgspec
+
+from nibblelm.export.archive import append_members
 from nibblelm.export.backend import Backend, WrittenProgram
 from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.models.weights import Weights
+from nibblelm.progress import Progress
+from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import Recipe
 from nibblelm.runtime.manifest import (
     FORMAT_VERSION,
     CacheLayer,
+    Calibration,
     Manifest,
     ProgramInfo,
     StoredMatrix,
 )
 
 
-def describe(
+@dataclass(frozen=True)
+class QuantizedModel:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    plan: dict[str, Format]
+    weights: Weights[Matrix]
+    calibration: Calibration | None = None
+
+
+def write_artifact(
     path: Path,
-    written: WrittenProgram,
-    *,
+    model: QuantizedModel,
     backend: Backend,
-    checkpoint: Checkpoint,
-    recipe: Recipe,
-    plan: dict[str, Format],
-    default_context: int,
+    context: int,
+    members: dict[str, bytes],
+    progress: Progress,
 ) -> Manifest:
-    spec = checkpoint.spec
+    written = backend.write_program(model.weights, path, progress)
+    manifest = _describe(path, written, model, backend, context)
+    append_members(
+        path,
+        {
+            "manifest.json": msgspec.json.encode(manifest),
+            "tokenizer": model.checkpoint.tokenizer_file,
+            **members,
+        },
+    )
+    return manifest
+
+
+def _describe(
+    path: Path, written: WrittenProgram, model: QuantizedModel, backend: Backend, context: int
+) -> Manifest:
+    checkpoint, spec, plan = model.checkpoint, model.checkpoint.spec, model.plan
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     features = written.features | {
@@ -53,9 +83,10 @@ def describe(
         spec=asdict(spec),
         vocab_size=spec.vocab_size,
         max_context=spec.context,
-        default_context=default_context,
+        default_context=context,
         cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
-        recipe=recipe.as_json(),
+        recipe=model.recipe.as_json(),
+        calibration=model.calibration,
         activations=backend.activations,
         matrices=tuple(matrices),
         text=checkpoint.text,

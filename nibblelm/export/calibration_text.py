@@ -1,0 +1,107 @@
+"""The tokens that calibration runs on: the model's own samples, or a user's file."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibblelm.errors import NibbleError
+from nibblelm.export.openers import QUESTIONS, TEXTS
+from nibblelm.files import read_json_lines, read_text
+from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.progress import Progress
+from nibblelm.runtime.artifact import Artifact
+from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.options import Options
+from nibblelm.runtime.prompts import Prompt, PromptEncoder
+from nibblelm.runtime.requests import Generation
+from nibblelm.runtime.sampler import Sampler
+from nibblelm.runtime.threads import choose_threads
+from nibblelm.runtime.tokenizer import open_tokenizer
+
+SEQUENCES, SEQUENCE_TOKENS = 64, 256
+SAMPLED_TOGETHER = 16
+LEAST_TOKENS = 2048  # fewer leave most directions of a layer's inputs unseen
+MAX_FILE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class _Row:
+    text: str | None = None
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+
+
+def sample_tokens(checkpoint: Checkpoint, artifact: Artifact, progress: Progress) -> Tensor:
+    """[sequences, tokens] that `artifact`, a quick export of `checkpoint`, writes by itself."""
+    spec, encoder = checkpoint.spec, _encoder(checkpoint)
+    length = min(SEQUENCE_TOKENS, spec.context)
+    openers: list[Prompt] = [*TEXTS]
+    if checkpoint.text.chat_template:
+        openers += [[{"role": "user", "content": question}] for question in QUESTIONS]
+
+    def request(seed: int) -> Generation:
+        prompt = encoder.encode(openers[seed % len(openers)])[: length // 2]
+        options = Options(temperature=1, top_k=0, top_p=0.98, seed=seed)
+        return Generation(
+            prompt, Sampler(options, len(prompt), spec.vocab_size), length, frozenset()
+        )
+
+    engine = Engine(artifact.load_program(choose_threads(None)), SAMPLED_TOGETHER * SEQUENCE_TOKENS)
+    requests = [request(seed) for seed in range(SEQUENCES)]
+    for index in progress(SEQUENCES, "Sampling calibration text"):
+        if index % SAMPLED_TOGETHER == 0:
+            for waiting in requests[index : index + SAMPLED_TOGETHER]:
+                engine.submit(waiting)
+        engine.run_until(lambda: requests[index].finished)  # noqa: B023
+        if error := requests[index].error:
+            raise error
+    return torch.tensor([request.tokens for request in requests])
+
+
+def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
+    """[sequences, tokens] spread evenly over a file of text, or of JSON Lines."""
+    if not path.is_file():
+        raise NibbleError(f"--calibrate takes auto, off or a file, and there is no file {path}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise NibbleError(
+            f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for calibration text. "
+            f"Only {SEQUENCES * SEQUENCE_TOKENS:,} tokens are used, so give a sample of it."
+        )
+    encoder, bos = _encoder(checkpoint), checkpoint.text.bos_id
+    ids = list(itertools.chain.from_iterable(map(encoder.encode, _documents(path))))
+    if len(ids) < LEAST_TOKENS:
+        raise NibbleError(
+            f"{path} holds {len(ids):,} tokens, and calibration needs at least {LEAST_TOKENS:,}. "
+            "Add text, or use --calibrate auto."
+        )
+    length = min(SEQUENCE_TOKENS, checkpoint.spec.context)
+    count = min(SEQUENCES, len(ids) // length)
+    starts = (index * len(ids) // count for index in range(count))
+    tokens = torch.tensor([ids[start : start + length] for start in starts])
+    if bos is not None:
+        tokens[:, 0] = bos
+    return tokens
+
+
+def _documents(path: Path) -> list[Prompt]:
+    documents: list[Prompt | None]
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        documents = [read_text(path)]
+    else:
+        rows = list(read_json_lines(path, str | _Row))
+        if _Row() in rows:
+            raise NibbleError(
+                f"Row {rows.index(_Row()) + 1} of {path} has no 'text', 'prompt' or 'messages'."
+            )
+        documents = [r if isinstance(r, str) else r.text or r.prompt or r.messages for r in rows]
+    return [document for document in documents if document]
+
+
+def _encoder(checkpoint: Checkpoint) -> PromptEncoder:
+    """One that takes a document of any length, since it is cut into sequences afterwards."""
+    tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
+    return PromptEncoder(tokenizer, checkpoint.text, checkpoint.spec.vocab_size, 2 * MAX_FILE_BYTES)

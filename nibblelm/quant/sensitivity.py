@@ -1,0 +1,91 @@
+"""How much KL divergence each matrix would cost at 4 bits.
+
+To second order, noise of variance v on an output costs ½·g²·v, where g is that output's gradient
+of the log-likelihood of tokens that the model itself would draw. One backward pass, a layer at a
+time, gives every g. The noise follows from the row's size and from the pivots that GPTQ will meet.
+"""
+
+import torch
+from torch import Tensor
+
+from nibblelm.models.decoder import embed, float_linear, head_inputs, head_matrix, layer_forward
+from nibblelm.models.weights import Linear, Weights
+from nibblelm.progress import Progress
+from nibblelm.quant.gptq import factor, hessian
+
+SEQUENCES = 16
+RELATIVE_NOISE = 0.006  # a 4-bit weight's squared error over its row's mean square
+
+
+def estimate_losses(
+    weights: Weights[Tensor], tokens: Tensor, progress: Progress
+) -> dict[str, float]:
+    """Nats a token, by the matrices' names in the manifest."""
+    spec = weights.spec
+    tokens = tokens[:: max(len(tokens) // SEQUENCES, 1)]
+    streams = [embed(weights, tokens)]
+    for index in progress(spec.n_layers, "Tracing the float model"):
+        streams.append(layer_forward(streams[-1], weights.layer(index), spec, float_linear))
+
+    head_loss, gradient = _through_head(weights, streams.pop())
+    losses = {}
+    for step in progress(spec.n_layers, "Measuring sensitivity"):
+        index = spec.n_layers - 1 - step
+        layer_losses, gradient = _through_layer(weights, index, streams.pop(), gradient)
+        losses |= {f"layers.{index}.{name}": loss for name, loss in layer_losses.items()}
+
+    if basis := weights.table_basis():
+        gradient = gradient @ basis.to_stream.float()
+    noise = RELATIVE_NOISE * weights.embedding()[tokens].float().square().mean(-1)
+    lookup_loss = float((gradient.square().sum(-1) * noise)[:, 1:].mean() / 2)
+    if spec.tied:
+        return losses | {"embedding": lookup_loss + head_loss}
+    return losses | {"embedding": lookup_loss, "head": head_loss}
+
+
+def _through_head(weights: Weights[Tensor], stream: Tensor) -> tuple[float, Tensor]:
+    with torch.enable_grad():
+        inputs = head_inputs(weights, stream.requires_grad_())
+    table, generator = head_matrix(weights).float(), torch.Generator().manual_seed(0)
+    row_sizes = _row_sizes(table)
+    exposures, gradients = [], []
+    for sequence in inputs.detach():  # all the logits at once would be gigabytes
+        logit_gradient = (sequence @ table.T).softmax(-1)
+        drawn = torch.multinomial(logit_gradient, 1, generator=generator).flatten()
+        logit_gradient[torch.arange(len(drawn)), drawn] -= 1
+        gradients.append(logit_gradient @ table)
+        exposures.append(logit_gradient.square_() @ row_sizes)
+    (gradient,) = torch.autograd.grad(inputs, stream, torch.stack(gradients))
+    return _loss(inputs.detach(), torch.stack(exposures)), gradient
+
+
+def _through_layer(
+    weights: Weights[Tensor], index: int, stream: Tensor, gradient: Tensor
+) -> tuple[dict[str, float], Tensor]:
+    inputs, outputs = [], []
+
+    def record(x: Tensor, linear: Linear[Tensor]) -> Tensor:
+        inputs.append(x.detach())
+        outputs.append(float_linear(x, linear))
+        return outputs[-1]
+
+    layer = weights.layer(index)
+    with torch.enable_grad():
+        result = layer_forward(stream.requires_grad_(), layer, weights.spec, record)
+    gradient, *gradients = torch.autograd.grad(result, [stream, *outputs], gradient)
+    losses = {
+        name: _loss(x, g.square() @ _row_sizes(linear.weight))
+        for (name, linear), x, g in zip(layer.linears().items(), inputs, gradients, strict=True)
+    }
+    return losses, gradient
+
+
+def _row_sizes(weight: Tensor) -> Tensor:
+    return weight.float().norm(dim=1).square() / weight.shape[1]
+
+
+def _loss(inputs: Tensor, exposures: Tensor) -> float:
+    """From [batch, T, width] inputs and, for each token, the sum of g² · row size over the rows."""
+    weighted = (inputs * exposures[..., None].sqrt())[:, 1:].flatten(0, 1)
+    _, pivots = factor(hessian(weighted))
+    return float(RELATIVE_NOISE * pivots.sum() / len(weighted) / 2)
