@@ -1,5 +1,6 @@
 """Running lm-eval's tasks on an artifact. This module needs the `tasks` extra."""
 
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
-from lm_eval.evaluator import simple_evaluate
+from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.evaluator import evaluate
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
@@ -44,19 +46,23 @@ def score_tasks(
             f"{', '.join(unknown)}: no such lm-eval task or file. `lm-eval ls tasks` lists them."
         )
     try:
-        report = simple_evaluate(
-            model=Adapter(model, progress),
-            tasks=list(tasks),
-            task_manager=manager,
-            limit=limit,
-            log_samples=False,
-            torch_random_seed=None,  # or it would import torch
-        )
+        loaded = _load(manager, tasks)
+        report = evaluate(Adapter(model, progress), loaded, limit=limit, log_samples=False)
     except NibbleError:
         raise
     except Exception as error:  # tasks download data and run code of their own
         raise NibbleError(f"lm-eval failed with {type(error).__name__}: {error}") from error
     return [score for task, row in report["results"].items() for score in _scores(task, row)]
+
+
+def _load(manager: TaskManager, tasks: Sequence[str]) -> Any:
+    """Seeded as by lm-eval's `simple_evaluate`, which would also import torch and call git."""
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    loaded = manager.load(list(tasks))
+    for task in loaded["tasks"].values():
+        task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+    return loaded
 
 
 def _scores(task: str, row: dict[str, Any]) -> Iterator[TaskScore]:
@@ -105,15 +111,15 @@ class Adapter(TemplateLM):  # type: ignore[misc]
         replies = []
         for seed, request in enumerate(self._track(requests, "Generating")):
             prompt, settings = request.args
-            options = dict(normalize_gen_kwargs(settings))
+            options = {"temperature": 0, "top_k": 0, "seed": seed} | normalize_gen_kwargs(settings)
             del options["do_sample"]  # the temperature now says the same
             stop = [text for text in options.pop("until") if text]
             # The prompt keeps half the context, however long a reply the task allows.
             limit = options.pop("max_gen_toks")
             room = max(self._model.context - limit, self._model.context // 2)
             ids = self.tok_encode(prompt)[-room:] or [self.eot_token_id]
-            options = {"top_k": 0, "seed": seed, "max_new_tokens": limit, "stop": stop} | options
-            replies.append(self._model.generate(ids, **options).text)
+            reply = self._model.generate(ids, max_new_tokens=limit, stop=stop, **options)
+            replies.append(reply.text)
         return replies
 
     def _score(self, context: list[int], answer: list[int]) -> tuple[float, bool]:

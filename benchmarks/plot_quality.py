@@ -1,0 +1,84 @@
+"""Draw KL against file size from the results of benchmarks.quality, one panel a model.
+
+    python -m benchmarks.plot_quality benchmarks/results/quality.json docs/quality.svg
+
+It needs matplotlib: pip install --group benchmarks
+"""
+
+import argparse
+from pathlib import Path
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from benchmarks.quality import Result, read_results
+
+STYLES = {
+    "nibblelm": {"color": "#0b62c4", "marker": "o"},
+    "llama.cpp": {"color": "#c4560b", "marker": "s"},
+}
+
+
+def draw_panel(axes: Axes, results: list[Result]) -> None:
+    sizes = [result.bytes / 1e6 for result in results]
+    middle = (min(sizes) + max(sizes)) / 2
+    for result, size in zip(results, sizes, strict=True):
+        style = STYLES[result.engine]
+        axes.plot(size, result.kl, linestyle="", label=result.engine, **style)
+        is_left = size <= middle  # labels point inwards, so that they stay in the panel
+        axes.annotate(
+            result.label,
+            (size, result.kl),
+            xytext=(7 if is_left else -7, 0),
+            textcoords="offset points",
+            ha="left" if is_left else "right",
+            va="center",
+            color=style["color"],
+            fontsize=9,
+        )
+    axes.set(title=results[0].model.rpartition("/")[2], xlabel="File size (MB)", yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.margins(0.1)
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(results: list[Result]) -> Figure:
+    models: dict[str, list[Result]] = {}
+    for result in sorted(results, key=lambda result: result.bytes):
+        models.setdefault(result.model, []).append(result)
+    figure = Figure(figsize=(3.6 * len(models), 3.9), layout="constrained")
+    [panels] = figure.subplots(1, len(models), sharey=True, squeeze=False)
+    for axes, own in zip(panels, models.values(), strict=True):
+        draw_panel(axes, own)
+    panels[0].set_ylabel("KL from the float model (nats)")
+    engines = {line.get_label(): line for axes in panels for line in axes.lines}
+    figure.legend(handles=engines.values(), loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.plot_quality",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("results", type=Path, help="as benchmarks.quality writes them")
+    parser.add_argument("output", type=Path, help="an .svg or .png file")
+    parser.add_argument("--text", metavar="NAME", help="which text's (default: the first result's)")
+    args = parser.parse_args()
+    results = read_results(args.results)
+    chosen = [result for result in results if result.text == (args.text or results[0].text)]
+    if not chosen:
+        parser.error(f"{args.results} has no results for that text")
+    # With fixed ids and no date, the same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "nibblelm", "svg.fonttype": "none"}):
+        draw(chosen).savefig(args.output, dpi=150, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
