@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
-from nibblelm.export.probes import ANSWER, QUESTION, TEXTS, read_probes
+from nibblelm.export.probes import ANSWER, QUESTION, TEXTS
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.decoder import decoder_logits
 from nibblelm.models.weights import Weights
@@ -26,8 +26,6 @@ from nibblelm.runtime.acceptance import AcceptanceTest, Predictions, Probe, is_l
 from nibblelm.runtime.prompts import PromptEncoder
 from nibblelm.runtime.template import ChatTemplate
 from nibblelm.runtime.tokenizer import open_tokenizer
-
-__all__ = ["check_in_new_process", "read_probes", "record_acceptance"]
 
 TOP_TOKENS = 16
 SCORED_TOKENS = 128  # of each probe
