@@ -18,7 +18,9 @@ def choose_threads(asked: int | None) -> int:
             cores = _macos_cores()
         else:
             cores = linux_cores(os.sched_getaffinity(0), Path("/"))
-        return min(cores, MAX_THREADS)
+        # Job runners such as Ray and Slurm give each process its share of the cores this way.
+        share = os.environ.get("OMP_NUM_THREADS", "")
+        return min(cores, (share.isdecimal() and int(share)) or MAX_THREADS)
     check_integer("threads", asked, least=1)
     if asked > MAX_THREADS:
         raise NibbleError(f"threads must be at most {MAX_THREADS}, not {asked}.")

@@ -62,3 +62,8 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 
 def test_a_forked_child_computes_alike_and_exits(tiny_artifact):
     assert subprocess.run([sys.executable, "-c", FORKING, tiny_artifact]).returncode == 0
+
+
+def test_a_job_runners_share_of_the_cores_is_kept(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert (choose_threads(None), choose_threads(3)) == (1, 3)
