@@ -112,7 +112,7 @@ def run(args: Namespace) -> None:
                 "failures": failures,
                 "text": on_text and asdict(on_text),
                 "cases": on_cases and asdict(on_cases),
-                "tasks": on_tasks and list(map(asdict, on_tasks)),
+                "tasks": None if on_tasks is None else list(map(asdict, on_tasks)),
             }
         )
     else:

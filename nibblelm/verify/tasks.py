@@ -39,6 +39,8 @@ def score_tasks(
     model: Model, tasks: Sequence[str], *, limit: int | None = None, progress: Progress = silent
 ) -> list[TaskScore]:
     """Run tasks, each a name that lm-eval knows or a YAML file, on `limit` documents each."""
+    if not tasks:
+        raise NibbleError("Name at least one task.")
     names = [task for task in tasks if not Path(task).is_file()]
     manager = TaskManager(include_defaults=bool(names))  # indexing them reads thousands of files
     if unknown := [name for name in names if name not in manager.task_index]:
