@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+GIBBERISH := PATH="$(abspath $(BIN)):$$PATH" ci/gibberish
 
 NATIVE_SOURCES := $(shell find native -type f)
 CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-quick test-full lint format
+.PHONY: demo test test-quick test-full gibberish lint format
 
 demo: $(INSTALLED)
 	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --calibrate off --output-pte-path smol.pte
@@ -14,12 +15,17 @@ demo: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest -m "not slow"
+	$(GIBBERISH)
 
 test-quick: lint
 	$(BIN)/pytest -m "not slow and not real_model"
 
 test-full: lint
 	$(BIN)/pytest
+	$(GIBBERISH)
+
+gibberish: $(INSTALLED)
+	$(GIBBERISH)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
