@@ -78,7 +78,7 @@ class Replayer:
             sample, flaw = self._read(tokens)
             if flaw is None:
                 break
-        prefilled = self.model.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
+        prefilled = self.model.logits(prompt + tokens[:-1], start=len(prompt) - 1)
         decode = Predictions.of(log_softmax(decoded), top=len(probe.simulation.ids[0]))
 
         return ProbeResult(
