@@ -6,11 +6,11 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nibblelm.cli import flags
+from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import print_json, progress_bars, table
 from nibblelm.errors import NibbleError
 
@@ -38,12 +38,6 @@ NEEDS = {
 }
 
 
-def nats(text: str) -> float:
-    if not float(text) >= 0:
-        raise ArgumentTypeError(f"must be 0 or more, not {text}")
-    return float(text)
-
-
 def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise ArgumentTypeError(f"must be from 0 to 1, not {text}")
@@ -56,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--reference", metavar="MODEL", help="and KL and top-1 agreement with this float model")
     add("--chunks", type=flags.positive, metavar="N", help="score at most N chunks (default: 8)")
     add("--chunk-size", type=flags.positive, metavar="N", help="tokens a chunk (default: 512)")
-    add("--max-kl", type=nats, metavar="KL", help="fail if the KL is above this")
+    add("--max-kl", type=flags.nats, metavar="KL", help="fail if the KL is above this")
     add = parser.add_argument_group("on cases").add_argument
     add("--cases", type=Path, metavar="FILE", help="JSON Lines of prompts and expected answers")
     add("--max-new-tokens", type=flags.positive, metavar="N", help="a reply's most (default: 64)")
@@ -132,14 +126,6 @@ def check_usage(args: Namespace) -> None:
         require_extra("--reference", "export", "torch", "safetensors")
     if args.tasks is not None:
         require_extra("--tasks", "tasks", "lm_eval")
-
-
-def require_extra(flag: str, extra: str, *packages: str) -> None:
-    if missing := [package for package in packages if find_spec(package) is None]:
-        raise NibbleError(
-            f"{flag} needs {', '.join(missing)}. Install nibblelm with its `{extra}` extra: "
-            f"in its source folder, pip install '.[{extra}]'"
-        )
 
 
 def open_reference(args: Namespace) -> FloatReference:

@@ -4,12 +4,11 @@ import logging
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
-from importlib.util import find_spec
 from pathlib import Path
 
 from nibblelm.cli import flags
+from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars, table
-from nibblelm.errors import NibbleError
 
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
@@ -48,18 +47,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
     add("--probes", type=Path, metavar="FILE", help="your own texts, stored for `nibblelm check`")
-    add("--max-kl", type=float, metavar="KL", help="the most that it may differ from float")
+    add("--max-kl", type=flags.nats, metavar="KL", help="the most that it may differ from float")
     add("--no-check", dest="check", action="store_false", help="write the file unchecked")
     flags.add_source(parser)
 
 
 def run(args: Namespace) -> None:
     source = flags.model_source(args)
-    if missing := [package for package in EXPORT_EXTRA if find_spec(package) is None]:
-        raise NibbleError(
-            f"exporting needs {', '.join(missing)}. Install nibblelm with its `export` extra: "
-            "in its source folder, pip install '.[export]'"
-        )
+    require_extra("exporting", "export", *EXPORT_EXTRA)
     hide_library_notices()
 
     from nibblelm.cli.summary import summary

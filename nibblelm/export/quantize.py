@@ -14,7 +14,7 @@ from nibblelm.export.writing import QuantizedModel, write_artifact
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.budget import spend
-from nibblelm.quant.calibration import calibrate_weights
+from nibblelm.quant.calibration import Calibrator
 from nibblelm.quant.plan import Format, plan_formats
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
@@ -65,7 +65,7 @@ def quantize_model(
     rotated = RotatedWeights(checkpoint)
     if spare_bytes:
         plan = spend(spare_bytes, plan, checkpoint.spec, estimate_losses(rotated, tokens, progress))
-    calibrate_weights(rotated, tokens, plan, backend.scales, store, progress)
+    Calibrator(rotated, plan, backend.scales).fill(store, tokens, progress)
     return QuantizedModel(checkpoint, recipe, plan, store, Calibration(origin, tokens.numel()))
 
 

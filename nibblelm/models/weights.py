@@ -6,7 +6,7 @@ Matrices are [outputs, inputs]. Gains and biases are always float32.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -36,7 +36,8 @@ class Layer(Generic[M]):
         return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
 
     def with_linears(self, linears: Mapping[str, Linear[N]]) -> "Layer[N]":
-        return Layer(**vars(self) | dict(linears))
+        parts: dict[str, Any] = {**vars(self), **linears}
+        return Layer(**parts)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Rounding a whole model, a layer at a time, for the inputs that it meets on some text."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn import functional
@@ -14,64 +15,64 @@ from nibblelm.quant.plan import Format
 from nibblelm.quant.rounding import checked, round_to_format
 from nibblelm.quant.store import WeightStore
 
-LOOKUP_SHARE = (
-    0.3  # how much a tied table's use as the embedding counts, beside its use as the head
-)
+FIRST_TOKEN_SHARE = 0.1
 
 
-def calibrate_weights(
-    weights: Weights[Tensor],
-    tokens: Tensor,
-    plan: Mapping[str, Format],
-    rule: ScaleRule,
-    store: WeightStore,
-    progress: Progress,
-) -> None:
-    """Fill `store`. Each linear is fitted to the outputs of those already rounded."""
+@dataclass(frozen=True)
+class Calibrator:
+    """Each linear is fitted to inputs that have passed through those already rounded."""
 
-    def fit(name: str, weight: Tensor, inputs: Tensor | None) -> Matrix:
-        target = plan[name]
-        if inputs is None or target.encoding != "int4":
-            return checked(name, round_to_format(weight, target, rule))
-        assert target.group_size is not None
-        return checked(name, round_with_feedback(weight, inputs, target.group_size, rule))
+    weights: Weights[Tensor]
+    plan: Mapping[str, Format]
+    rule: ScaleRule
 
-    def fit_layer(index: int, x: Tensor) -> tuple[Layer[Matrix], Tensor]:
-        layer = weights.layer(index)
-        names, fitted = iter(layer.linears()), {}
+    def fill(self, store: WeightStore, tokens: Tensor, progress: Progress) -> None:
+        weights = self.weights
+        x = embed(weights, tokens)
+        for index in progress(weights.spec.n_layers, "Calibrating layers"):
+            layer, x = self._fit_layer(index, x)
+            store.save(f"layers.{index}", layer)
 
-        def fit_linear(x: Tensor, linear: Linear[Tensor]) -> Tensor:
+        for _ in progress(1, "Calibrating the head"):
+            x, head = head_inputs(weights, x), weights.head()
+            if head.weight is None:
+                store.save("embedding", self._fit("embedding", weights.embedding(), x))
+                store.save("head", head)
+            else:
+                store.save("embedding", self._fit("embedding", weights.embedding(), None))
+                store.save("head", Head(head.norm, self._fit("head", head.weight, x)))
+            store.save("table_basis", weights.table_basis())
+
+    def _fit_layer(self, index: int, x: Tensor) -> tuple[Layer[Matrix], Tensor]:
+        layer = self.weights.layer(index)
+        names = iter(layer.linears())
+        fitted: dict[str, Linear[Matrix]] = {}
+
+        def fit_and_apply(x: Tensor, linear: Linear[Tensor]) -> Tensor:
             name = next(names)
-            matrix = fit(f"layers.{index}.{name}", linear.weight, _hessian(x))
+            matrix = self._fit(f"layers.{index}.{name}", linear.weight, x)
             fitted[name] = Linear(matrix, linear.bias)
             return functional.linear(x, as_float(matrix), linear.bias)
 
-        x = layer_forward(x, layer, weights.spec, fit_linear)
+        x = layer_forward(x, layer, self.weights.spec, fit_and_apply)
         return layer.with_linears(fitted), x
 
-    x = embed(weights, tokens)
-    for index in progress(weights.spec.n_layers, "Calibrating layers"):
-        layer, x = fit_layer(index, x)
-        store.save(f"layers.{index}", layer)
-
-    for _ in progress(1, "Calibrating the table"):
-        inputs, head, basis = (
-            _hessian(head_inputs(weights, x)),
-            weights.head(),
-            weights.table_basis(),
-        )
-        if basis is not None:
-            lookups = hessian(basis.to_stream.float())
-            inputs += lookups * (LOOKUP_SHARE * inputs.trace() / lookups.trace())
-        tied = head.weight is None
-        store.save("embedding", fit("embedding", weights.embedding(), inputs if tied else None))
-        store.save(
-            "head",
-            Head(head.norm, None if head.weight is None else fit("head", head.weight, inputs)),
-        )
-        store.save("table_basis", basis)
+    def _fit(self, name: str, weight: Tensor, inputs: Tensor | None) -> Matrix:
+        target = self.plan[name]
+        if inputs is None or target.encoding != "int4":  # 8 bits leave nothing to gain
+            return checked(name, round_to_format(weight, target, self.rule))
+        assert target.group_size is not None
+        gram = hessian(weigh_tokens(inputs).flatten(0, 1))
+        return checked(name, round_with_feedback(weight, gram, target.group_size, self.rule))
 
 
-def _hessian(x: Tensor) -> Tensor:
-    """Each sequence's first token is left out: its activations are huge, and would drown the rest."""
-    return hessian(x[:, 1:].flatten(0, 1))
+def weigh_tokens(x: Tensor) -> Tensor:
+    """Scale each sequence's first token of [batch, T, width] to a fixed share of its energy.
+
+    Every later token attends to the first, so an error there is felt everywhere. Left as they are,
+    its inputs would count for too little after a norm, and drown all others where they are huge.
+    """
+    energy = x.square().sum(-1, keepdim=True)
+    weights = energy.new_ones(energy.shape)
+    weights[:, 0] = (FIRST_TOKEN_SHARE * energy[:, 1:].sum(1) / energy[:, 0]).nan_to_num(posinf=0)
+    return x * weights.sqrt()

@@ -24,7 +24,8 @@ class RotatedWeights:
         generator = torch.Generator().manual_seed(0)
         self._stream = _random_rotation(spec.dim, generator)
         self._values = _random_rotation(spec.head_dim, generator)
-        self._table, self._basis = self._stream, None
+        self._table = self._stream
+        self._basis: TableBasis | None = None
         if spec.tied:
             self._whiten_table()
 

@@ -28,7 +28,7 @@ def estimate_losses(
         streams.append(layer_forward(streams[-1], weights.layer(index), spec, float_linear))
 
     head_loss, gradient = _through_head(weights, streams.pop())
-    losses = {}
+    losses: dict[str, float] = {}
     for step in progress(spec.n_layers, "Measuring sensitivity"):
         index = spec.n_layers - 1 - step
         layer_losses, gradient = _through_layer(weights, index, streams.pop(), gradient)
@@ -37,7 +37,7 @@ def estimate_losses(
     if basis := weights.table_basis():
         gradient = gradient @ basis.to_stream.float()
     noise = RELATIVE_NOISE * weights.embedding()[tokens].float().square().mean(-1)
-    lookup_loss = float((gradient.square().sum(-1) * noise)[:, 1:].mean() / 2)
+    lookup_loss = float((gradient.square().sum(-1) * noise).mean() / 2)
     if spec.tied:
         return losses | {"embedding": lookup_loss + head_loss}
     return losses | {"embedding": lookup_loss, "head": head_loss}
@@ -81,11 +81,11 @@ def _through_layer(
 
 
 def _row_sizes(weight: Tensor) -> Tensor:
-    return weight.float().norm(dim=1).square() / weight.shape[1]
+    return weight.float().square().mean(1)
 
 
 def _loss(inputs: Tensor, exposures: Tensor) -> float:
     """From [batch, T, width] inputs and, for each token, the sum of g² · row size over the rows."""
-    weighted = (inputs * exposures[..., None].sqrt())[:, 1:].flatten(0, 1)
+    weighted = (inputs * exposures[..., None].sqrt()).flatten(0, 1)
     _, pivots = factor(hessian(weighted))
     return float(RELATIVE_NOISE * pivots.sum() / len(weighted) / 2)

@@ -1,0 +1,13 @@
+"""Saying which extra to install, before a missing package becomes a traceback."""
+
+from importlib.util import find_spec
+
+from nibblelm.errors import NibbleError
+
+
+def require_extra(what: str, extra: str, *packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise NibbleError(
+            f"{what} needs {', '.join(missing)}. Install nibblelm with its `{extra}` extra: "
+            f"in its source folder, pip install '.[{extra}]'"
+        )

@@ -1,0 +1,113 @@
+import json
+import random
+import zipfile
+
+import pytest
+import torch
+
+import nibblelm
+from nibblelm import NibbleError
+from nibblelm.export import export_model
+from nibblelm.export.calibration_text import MAX_FILE_BYTES, read_tokens
+from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.source import ModelSource
+from nibblelm.quant.calibration import weigh_tokens
+from nibblelm.runtime.artifact import Artifact
+from nibblelm.verify.divergence import kl_divergence, log_softmax
+from tests.tiny import WORDS
+
+LINES = [" ".join(random.Random(seed).choices(WORDS.split(), k=40)) for seed in range(100)]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tiny_checkpoint):
+    return open_checkpoint(ModelSource(str(tiny_checkpoint)))
+
+
+@pytest.fixture(scope="module")
+def calibrated(export, tiny_checkpoint):
+    return export(tiny_checkpoint, calibrate="auto", check=True)
+
+
+def kl(path, float_path):
+    reference = nibblelm.load(float_path)
+    ids = reference.generate("Once", seed=7, max_new_tokens=600, ignore_eos=True).token_ids
+    logits = reference.logits(ids), nibblelm.load(path).logits(ids)
+    return kl_divergence(*map(log_softmax, logits)).mean()
+
+
+def test_calibration_comes_closer_to_float(calibrated, tiny_artifact, tiny_float_artifact):
+    assert kl(calibrated, tiny_float_artifact) < 0.9 * kl(tiny_artifact, tiny_float_artifact)
+    assert Artifact.open(calibrated).manifest.calibration.text == "sampled"
+    assert list(calibrated.parent.iterdir()) == [calibrated]
+
+
+def test_calibration_is_repeatable(export, tiny_checkpoint, calibrated):
+    assert export(tiny_checkpoint, calibrate="auto").read_bytes() == calibrated.read_bytes()
+
+
+def test_a_budget_is_kept_and_spent_and_the_text_is_not_stored(
+    export, tiny_checkpoint, calibrated, tiny_float_artifact, tmp_path
+):
+    (tmp_path / "text.txt").write_text("\n".join(["Zebediah's secret", *LINES]), encoding="utf-8")
+    path = export(tiny_checkpoint, calibrate=tmp_path / "text.txt", max_size=0.22)
+
+    assert path.stat().st_size <= 220_000
+    assert {matrix.encoding for matrix in Artifact.open(path).manifest.matrices} == {"int4", "int8"}
+    assert kl(path, tiny_float_artifact) < kl(calibrated, tiny_float_artifact)
+    with zipfile.ZipFile(path) as archive:
+        assert not any(b"Zebediah" in archive.read(name) for name in archive.namelist())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_size": 0.01}, "this recipe needs 0.1"),
+        ({"max_size": float("nan")}, "above 0"),
+        ({"quantize": "quality", "calibrate": "off"}, "cannot go with --calibrate off"),
+        ({"quantize": "int8", "calibrate": "text.txt"}, "this recipe has none"),
+        ({"calibrate": "missing.txt"}, "there is no file missing.txt"),
+    ],
+)
+def test_requests_that_cannot_be_met_are_refused(tiny_checkpoint, tmp_path, options, message):
+    with pytest.raises(NibbleError, match=message):
+        export_model(tiny_checkpoint, tmp_path / "model.pte", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_json_lines_give_the_same_tokens_however_they_were_saved(checkpoint, tmp_path):
+    clean, messy = tmp_path / "clean.jsonl", tmp_path / "messy.JSONL"
+    clean.write_text("\n".join(json.dumps({"text": line}) for line in LINES))
+    rows = (json.dumps({"id": 1, "prompt": line}, ensure_ascii=False) for line in LINES)
+    messy.write_bytes("\r\n\r\n".join(rows).encode("utf-8-sig"))
+    assert read_tokens(checkpoint, messy).equal(read_tokens(checkpoint, clean))
+
+
+def test_messages_go_through_the_chat_template(checkpoint, tmp_path):
+    rows = ({"messages": [{"role": "user", "content": line}]} for line in LINES)
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert read_tokens(checkpoint, tmp_path / "chats.jsonl")[0, 0] == 1  # <|im_start|>
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("short.txt", b"Hello", "needs at least 2,048"),
+        ("latin.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("keys.jsonl", b'{"text": "a"}\n{"body": "b"}', "Row 2 .* has no 'text'"),
+        ("broken.jsonl", b'"a"\n{"text"', "line 2"),
+        pytest.param("huge.txt", b"a" * (MAX_FILE_BYTES + 1), "limit of 16 MiB", id="huge"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(checkpoint, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(NibbleError, match=message):
+        read_tokens(checkpoint, tmp_path / name)
+
+
+def test_a_first_token_gets_a_fixed_share_however_large_it_is():
+    x = torch.ones(3, 11, 4) * torch.tensor([1e4, 1e-2, 0.0])[:, None, None]
+    x[:, 1:] = 1
+    energy = weigh_tokens(x).square().sum(-1)
+    torch.testing.assert_close(energy[:, 0], torch.tensor([4.0, 4.0, 0.0]))
+    assert (energy[:, 1:] == 4).all()

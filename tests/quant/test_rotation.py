@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.source import ModelSource
+from nibblelm.quant.rotation import RotatedWeights
+from tests.tiny import make_hf_model
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_rotation_changes_the_weights_but_not_the_logits(tmp_path, tied):
+    folder = make_hf_model(tmp_path, tie_word_embeddings=tied, attention_bias=True, mlp_bias=True)
+    checkpoint = open_checkpoint(ModelSource(str(folder)))
+    rotated = RotatedWeights(checkpoint)
+    tokens = torch.randint(384, (2, 40), generator=torch.Generator().manual_seed(0))
+
+    expected = decoder_logits(checkpoint, tokens)
+    error = (decoder_logits(rotated, tokens) - expected).norm() / expected.norm()
+    assert error < (5e-3 if tied else 1e-4)  # a tied table's basis is stored in fp16
+    assert not torch.allclose(rotated.layer(0).down.weight, checkpoint.layer(0).down.weight)
