@@ -10,7 +10,7 @@ CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc
 .PHONY: demo test test-quick test-full gibberish lint format
 
 demo: $(INSTALLED)
-	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --calibrate off --output-pte-path smol.pte
+	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
 	$(BIN)/nibblelm generate smol.pte --prompt "The capital of France is"
 
 test: lint
