@@ -1,6 +1,6 @@
 """The tokens that calibration runs on: the model's own samples, or a user's file."""
 
-import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,12 +39,12 @@ def sample_tokens(checkpoint: Checkpoint, artifact: Artifact, progress: Progress
     """[sequences, tokens] that `artifact`, a quick export of `checkpoint`, writes by itself."""
     spec, encoder = checkpoint.spec, _encoder(checkpoint)
     length = min(SEQUENCE_TOKENS, spec.context)
-    openers: list[Prompt] = [*TEXTS]
-    if checkpoint.text.chat_template:
-        openers += [[{"role": "user", "content": question}] for question in QUESTIONS]
+    openers = [encoder.encode(text) for text in TEXTS]
+    with suppress(NibbleError):  # the model has no template, or one that refuses a lone question
+        openers += [encoder.encode([{"role": "user", "content": text}]) for text in QUESTIONS]
 
     def request(seed: int) -> Generation:
-        prompt = encoder.encode(openers[seed % len(openers)])[: length // 2]
+        prompt = openers[seed % len(openers)][: length // 2]
         options = Options(temperature=1, top_k=0, top_p=0.98, seed=seed)
         return Generation(
             prompt, Sampler(options, len(prompt), spec.vocab_size), length, frozenset()
@@ -72,7 +72,12 @@ def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
             f"Only {SEQUENCES * SEQUENCE_TOKENS:,} tokens are used, so give a sample of it."
         )
     encoder, bos = _encoder(checkpoint), checkpoint.text.bos_id
-    ids = list(itertools.chain.from_iterable(map(encoder.encode, _documents(path))))
+    ids: list[int] = []
+    for number, document in enumerate(_documents(path), 1):
+        try:
+            ids += encoder.encode(document) if document else []
+        except NibbleError as error:
+            raise NibbleError(f"Row {number} of {path}: {error}") from None
     if len(ids) < LEAST_TOKENS:
         raise NibbleError(
             f"{path} holds {len(ids):,} tokens, and calibration needs at least {LEAST_TOKENS:,}. "
@@ -87,18 +92,15 @@ def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
     return tokens
 
 
-def _documents(path: Path) -> list[Prompt]:
-    documents: list[Prompt | None]
+def _documents(path: Path) -> list[Prompt | None]:
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
-        documents = [read_text(path)]
-    else:
-        rows = list(read_json_lines(path, str | _Row))
-        if _Row() in rows:
-            raise NibbleError(
-                f"Row {rows.index(_Row()) + 1} of {path} has no 'text', 'prompt' or 'messages'."
-            )
-        documents = [r if isinstance(r, str) else r.text or r.prompt or r.messages for r in rows]
-    return [document for document in documents if document]
+        return [read_text(path)]
+    rows = list(read_json_lines(path, str | _Row))
+    if _Row() in rows:
+        raise NibbleError(
+            f"Row {rows.index(_Row()) + 1} of {path} has no 'text', 'prompt' or 'messages'."
+        )
+    return [row if isinstance(row, str) else row.text or row.prompt or row.messages for row in rows]
 
 
 def _encoder(checkpoint: Checkpoint) -> PromptEncoder:

@@ -45,7 +45,7 @@ def quantize_model(
     spare_bytes = _spare_bytes(checkpoint, recipe, plan, user_probes)
     has_int4 = any(format.encoding == "int4" for format in plan.values())
 
-    if calibrate == "off" and recipe.has_budget:
+    if calibrate == "off" and recipe.has_budget and has_int4:
         raise NibbleError(
             "The quality preset and --max-size measure which layers are sensitive, "
             "so they cannot go with --calibrate off."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nibblelm.errors import NibbleError
 from nibblelm.quant.matrix import BLOCK, QuantizedMatrix, ScaleRule
 from nibblelm.quant.rounding import CODE_RANGES, storable
 
@@ -32,8 +33,14 @@ def hessian(x: Tensor) -> Tensor:
 
 def factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
     """U and the pivots of the damped Hessian."""
+    damping = DAMPING * hessian.diagonal().mean() + torch.finfo().tiny ** 0.5
+    if not damping.isfinite():
+        raise NibbleError(
+            "The model's activations overflow on the calibration text. "
+            "Check the checkpoint, or export with --calibrate off."
+        )
     flipped = hessian.flip(0, 1)
-    flipped.diagonal().add_(DAMPING * hessian.diagonal().mean() + torch.finfo().tiny ** 0.5)
+    flipped.diagonal().add_(damping)
     upper = torch.linalg.cholesky(flipped).flip(0, 1)
     roots = upper.diagonal().clone()
     return upper.div_(roots), roots.square()

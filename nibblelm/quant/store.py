@@ -23,7 +23,10 @@ class WeightStore:
         self, part: str, value: Matrix | Layer[Matrix] | Head[Matrix] | TableBasis | None
     ) -> None:
         with (self.folder / part).open("wb") as file:
-            torch.save(value, file)
+            try:
+                torch.save(value, file)
+            except RuntimeError as error:  # torch hides a full disk behind an error of its own
+                raise (error.__context__ or error) from None
 
     def save_all(self, weights: Weights[Matrix], progress: Progress) -> None:
         self.save("embedding", weights.embedding())

@@ -14,7 +14,7 @@ from nibblelm.models.source import ModelSource
 from nibblelm.quant.calibration import weigh_tokens
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.verify.divergence import kl_divergence, log_softmax
-from tests.tiny import WORDS
+from tests.tiny import WORDS, make_hf_model
 
 LINES = [" ".join(random.Random(seed).choices(WORDS.split(), k=40)) for seed in range(100)]
 
@@ -44,6 +44,26 @@ def test_calibration_comes_closer_to_float(calibrated, tiny_artifact, tiny_float
 
 def test_calibration_is_repeatable(export, tiny_checkpoint, calibrated):
     assert export(tiny_checkpoint, calibrate="auto").read_bytes() == calibrated.read_bytes()
+
+
+def test_an_awkward_model_is_calibrated_too(export, tmp_path):
+    """Ragged widths, an untied float table, a short context, and a template that refuses."""
+    widths = {"hidden_size": 72, "head_dim": 16, "intermediate_size": 100, "vocab_size": 390}
+    folder = make_hf_model(
+        tmp_path, **widths, tie_word_embeddings=False, max_position_embeddings=24
+    )
+    (folder / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")
+    recipe = {"linear:int4": {"groupsize": 32}}
+    path = export(folder, quantize=recipe, max_size=0.38, calibrate="auto", check=True)
+
+    manifest = Artifact.open(path).manifest
+    assert "raise_exception" in manifest.text.chat_template
+    assert manifest.calibration.tokens == 64 * 24
+    assert {matrix.encoding for matrix in manifest.matrices} == {"fp32", "int4", "int8"}
+
+
+def test_a_size_limit_on_8_bits_needs_no_calibration(export, tiny_checkpoint):
+    assert export(tiny_checkpoint, quantize="int8", max_size=1).stat().st_size < 1e6
 
 
 def test_a_budget_is_kept_and_spent_and_the_text_is_not_stored(
@@ -95,6 +115,7 @@ def test_messages_go_through_the_chat_template(checkpoint, tmp_path):
         ("short.txt", b"Hello", "needs at least 2,048"),
         ("latin.txt", "café".encode("latin-1"), "not UTF-8"),
         ("keys.jsonl", b'{"text": "a"}\n{"body": "b"}', "Row 2 .* has no 'text'"),
+        ("roles.jsonl", b'""\n{"messages": [{"content": "b"}]}', "Row 2 .* has no 'role'"),
         ("broken.jsonl", b'"a"\n{"text"', "line 2"),
         pytest.param("huge.txt", b"a" * (MAX_FILE_BYTES + 1), "limit of 16 MiB", id="huge"),
     ],

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from nibblelm import NibbleError
 from nibblelm.quant.gptq import factor, hessian, round_with_feedback
 from nibblelm.quant.matrix import ScaleRule
 from nibblelm.quant.rounding import round_matrix
@@ -53,3 +54,11 @@ def test_zero_rows_and_inputs_that_never_fire_give_zeros_and_no_nan():
     rounded = round_with_feedback(weight, torch.zeros(64, 64), 32, SIGNED).dequantize()
     assert not rounded[1].any()
     assert (rounded - weight).norm() < 0.1 * weight.norm()
+
+
+@pytest.mark.parametrize("value", [1e30, float("nan")])
+def test_inputs_that_overflow_are_refused(value):
+    x = torch.randn(100, 64)
+    x[3, 5] = value
+    with pytest.raises(NibbleError, match="activations overflow"):
+        round_with_feedback(torch.randn(4, 64), hessian(x), 32, SIGNED)
