@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nibblelm.cli import flags
+from nibblelm.cli import flags, target
 from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import print_json, progress_bars, table
 from nibblelm.errors import NibbleError
@@ -59,7 +59,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tasks", nargs="+", metavar="TASK", help="names or YAML files; needs the `tasks` extra")
     add("--limit", type=flags.positive, metavar="N", help="documents a task (default: all)")
     flags.add_json(parser, "all results")
-    flags.add_target(parser)
+    target.add_arguments(parser)
     parser.add_argument(
         "--max-seq-length", dest="context", type=flags.positive, metavar="N", help="as --context"
     )
@@ -76,7 +76,7 @@ def run(args: Namespace) -> None:
 
     text = None if args.text is None else read_text(args.text)
     cases = None if args.cases is None else read_cases(args.cases)
-    model = flags.load_target(args)
+    model = target.load(args)
     reference = None if args.reference is None else open_reference(args)
     on_text, on_cases, on_tasks = None, None, None
     with progress_bars() as progress, redirect_stdout(sys.stderr):  # lm-eval prints as it works

@@ -6,12 +6,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import nibblelm
 from nibblelm.errors import NibbleError
 
 if TYPE_CHECKING:
     from nibblelm.models.source import ModelSource
-    from nibblelm.runtime.model import Model
 
 
 class UsageError(Exception):
@@ -72,24 +70,6 @@ def add_threads(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--threads", type=positive, metavar="N", help="default: the cores this process may use"
     )
-
-
-def add_target(parser: ArgumentParser) -> None:
-    """What to run, and with how many threads and how much context."""
-    add = parser.add_argument
-    add("model", nargs="?", metavar="TARGET", help="an exported file")
-    add("--pte-path", type=Path, metavar="FILE", help="an exported file; TARGET is then not used")
-    add("--context", type=positive, metavar="N", help="tokens to hold (default: set at export)")
-    add_threads(parser)
-    add_device(parser)
-    add_source(parser, "Accepted beside --pte-path, and neither downloaded nor opened.")
-
-
-def load_target(args: Namespace) -> Model:
-    path = args.pte_path or args.model
-    if path is None:
-        raise UsageError("name a file made by `nibblelm export`, as TARGET or with --pte-path")
-    return nibblelm.load(path, threads=args.threads, context=args.context)
 
 
 SAMPLING: dict[str, dict[str, Any]] = {

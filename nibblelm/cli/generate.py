@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from nibblelm.cli import flags
+from nibblelm.cli import flags, target
 from nibblelm.cli.output import megabytes, print_json, table
 
 if TYPE_CHECKING:
@@ -27,14 +27,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--num-samples", type=flags.positive, default=1, metavar="N", help="continue it N times")
     flags.add_json(parser, "each completion")
     flags.add_sampling(parser, max_new_tokens=200, temperature=0.8, top_k=200)
-    flags.add_target(parser)
+    target.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     from dataclasses import asdict
 
     options = flags.sampling_options(args)
-    model = flags.load_target(args)
+    model = target.load(args)
     completions = []
     for sample in range(args.num_samples):
         if args.seed is not None:
