@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, PromptTooLongError
 from nibblelm.runtime.manifest import TextConfig
 from nibblelm.runtime.tokenizer import Tokenizer
 
@@ -34,13 +34,18 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        """Ids that are in the vocabulary and leave room in the context for a reply."""
+    def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
+        """Ids that are in the vocabulary and leave room in the context for a reply.
+
+        `template_args` are further variables for the chat template, such as `tools`.
+        """
+        if is_chat(prompt):
+            return self.check_ids(self._encode_messages(prompt, template_args or {}), reserve=1)
+        if template_args:
+            raise NibbleError("Template arguments need messages: a raw prompt has no template.")
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
             return self.check_ids(self.encode_text(prompt), reserve=1)
-        if is_chat(prompt):
-            return self.check_ids(self._encode_messages(prompt), reserve=1)
         return self.check_ids(prompt, reserve=1)
 
     def encode_text(self, text: str, literal: bool = False) -> list[int]:
@@ -68,21 +73,27 @@ class PromptEncoder:
                 )
         return [int(token) for token in tokens]
 
-    def _encode_messages(self, messages: Sequence[Any]) -> list[int]:
+    def _encode_messages(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
         for number, message in enumerate(messages):
-            for key in ("role", "content"):
+            for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
                 if not isinstance(message, Mapping) or key not in message:
                     raise NibbleError(f"Message {number} has no {key!r}.")
                 _check_text(message[key], f"The {key} of message {number}")
-        self._check_characters(sum(len(message["content"]) for message in messages))
-        return self._with_bos(self._template.encode(messages))
+        if "messages" in arguments:
+            raise NibbleError("'messages' is the prompt itself, and cannot be a template argument.")
+        texts = list(_strings_in([messages, arguments]))
+        self._check_characters(sum(map(len, texts)))
+        for text in texts:
+            _check_text(text, "A message's field or a template argument")
+        return self._with_bos(self._template.encode(messages, arguments))
 
     @cached_property
     def _template(self) -> ChatTemplate:
         if self._config.chat_template is None:
             raise NibbleError(
                 "This model has no chat template, so it cannot take messages. "
-                "Give it a string, or use the model's instruct version."
+                "Use its instruct version, give it a template (--chat-template), "
+                "or let it continue raw text (`nibblelm generate`)."
             )
         from nibblelm.runtime.template import ChatTemplate
 
@@ -98,11 +109,27 @@ class PromptEncoder:
         if count > self._context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{count:,} characters")
 
-    def _too_long(self, size: str) -> NibbleError:
-        return NibbleError(
+    def _too_long(self, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"The prompt is too long: it has {size}, and the context holds {self._context:,} "
             "tokens, the reply included. Shorten the prompt or raise the context."
         )
+
+
+def _only_calls_tools(message: object) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and bool(message.get("tool_calls"))
+        and message.get("content") is None
+    )
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings_in(item)
 
 
 def _check_text(text: object, what: str) -> None:

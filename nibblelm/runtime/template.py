@@ -30,25 +30,30 @@ class ChatTemplate:
         except TemplateError as error:
             raise NibbleError(f"The model's chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
-        # While the template runs, a quoted control token is these digits and then its id.
+        # While the template runs, a quoted control token, or the start of one, is these digits
+        # and then its number.
         self._mask = f"{int.from_bytes(os.urandom(16)):040}"
-        self._spellings = {index: text for text, index in tokenizer.control_ids.items()}
+        self._spellings = sorted(
+            {text[: end + 1] for text in tokenizer.control_ids for end in range(len(text))}
+        )
+        self._numbers = {text: number for number, text in enumerate(self._spellings)}
+        self._longest = max(map(len, self._spellings), default=0)
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any] | None = None
+    ) -> str:
         """The transcript, up to where the assistant's reply begins."""
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-            )
+            return self._template.render({**defaults, **(arguments or {}), "messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way
             raise NibbleError(f"The chat template refused these messages: {error}") from error
 
-    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The ids of the transcript, in which whatever the messages quote stays text."""
-        text = self.render(self._hide(messages))
+    def encode(
+        self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids of the transcript, in which whatever messages and arguments quote stays text."""
+        text = self.render(self._hide(messages), self._hide(arguments))
         if self._mask not in text:
             return self._tokenizer.encode(text)
         parts = self._tokenizer.split(text)
@@ -58,15 +63,24 @@ class ChatTemplate:
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
-            ids = self._tokenizer.control_ids
-            return self._tokenizer.control_pattern.sub(
-                lambda found: f"{self._mask}{ids[found[0]]:010}", value
-            )
+            text = self._tokenizer.control_pattern.sub(lambda found: self._masked(found[0]), value)
+            return self._hide_open_end(text)
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hide(item) for item in value]
         return value
+
+    def _hide_open_end(self, text: str) -> str:
+        """Hide the start of a control token that the next field, joined to this, could finish."""
+        end = len(text.rstrip())  # templates trim
+        for start in range(max(end - self._longest, 0), end):
+            if text[start:end] in self._numbers:
+                return text[:start] + self._masked(text[start:end]) + text[end:]
+        return text
+
+    def _masked(self, spelling: str) -> str:
+        return f"{self._mask}{self._numbers[spelling]:010}"
 
     def _reveal(self, text: str) -> str:
         return re.sub(self._mask + r"(\d{10})", lambda found: self._spellings[int(found[1])], text)

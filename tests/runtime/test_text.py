@@ -9,6 +9,7 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from nibblelm import NibbleError
+from nibblelm.errors import PromptTooLongError
 from nibblelm.runtime.manifest import TextConfig
 from nibblelm.runtime.prompts import PromptEncoder
 from nibblelm.runtime.tokenizer import Detokenizer, open_tokenizer
@@ -126,6 +127,41 @@ def test_only_raw_prompts_spell_control_tokens(reference):
     ids = prompts.encode([{"role": "</s>", "content": "1</s>2<s>"}])
     assert (ids.count(eos), ids.count(ids[0])) == (1, 1)
     assert "1</s>2<s>" in streamed(tokenizer, ids)
+
+
+@pytest.mark.parametrize("contents", [("<", "/s>"), ("a</s \n", ">"), ("<", "/", "s>")])
+def test_a_control_token_spelt_across_messages_stays_text(reference, contents):
+    prompts = encoder(reference, "{% for m in messages %}{{ m.content | trim }}{% endfor %}")
+    ids = prompts.encode([{"role": "user", "content": content} for content in contents])
+    assert ours(reference).control_ids["</s>"] not in ids
+    assert streamed(ours(reference), ids).endswith("</s>")
+
+
+def test_template_arguments_and_tool_calls_reach_the_template_as_text():
+    template = "{{ tools[0].name }} {{ messages[0].tool_calls | tojson }} {{ messages[0].content }}"
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<s>"}]}
+    ids = encoder(byte_level(), template).encode([call], {"tools": [{"name": "</s>"}]})
+    assert streamed(ours(byte_level()), ids) == '</s> [{"name": "<s>"}] None'
+
+
+@pytest.mark.parametrize(
+    ("prompt", "arguments", "cause"),
+    [
+        ("a", {"tools": []}, "need messages"),
+        ([{"role": "user", "content": "a"}], {"messages": []}, "the prompt itself"),
+        ([{"role": "user", "content": "a"}], {"tools": ["\udcff"]}, "UTF-8"),
+        ([{"role": "user", "content": "a"}], {"tools": ["a" * 100_000]}, "characters"),
+    ],
+)
+def test_bad_template_arguments_are_refused(prompt, arguments, cause):
+    with pytest.raises(NibbleError, match=cause):
+        encoder(byte_level()).encode(prompt, arguments)
+
+
+@pytest.mark.parametrize("length", [600, 100_000])
+def test_a_prompt_that_does_not_fit_has_its_own_error(length):
+    with pytest.raises(PromptTooLongError):
+        encoder(byte_level()).encode([{"role": "user", "content": "a" * length}])
 
 
 @pytest.mark.parametrize("make", [byte_level, metaspace])
