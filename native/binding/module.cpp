@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -66,6 +67,7 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::filesystem::path&, int, std::string_view>(), "path"_a, "threads"_a,
            "kernels"_a)
       .def_prop_ro("kernels", [](const FusedProgram& self) { return self.executor().tiles.name; })
+      .def("time_operators", &FusedProgram::time_operators, "on"_a)
       .def("step", step, "tokens"_a, "positions"_a, "sequences"_a, "page_tables"_a, "logit_rows"_a,
            "cache"_a.noconvert(), "logits"_a.noconvert());
 

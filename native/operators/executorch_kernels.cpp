@@ -2,6 +2,7 @@
 
 #include <executorch/runtime/kernel/kernel_includes.h>
 
+#include <chrono>
 #include <utility>
 
 #include "operators/operators.h"
@@ -81,7 +82,11 @@ void kernel(et::KernelRuntimeContext& context, et::Span<et::EValue*> stack) {
   }
   try {
     StackArguments arguments(stack, op.arity);
+    if (!current_scope->seconds) return op.run(arguments, current_scope->executor);
+    const auto began = std::chrono::steady_clock::now();
     op.run(arguments, current_scope->executor);
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
+    (*current_scope->seconds)[op.name] += taken.count();
   } catch (const std::exception& error) {
     current_scope->failure = std::string(op.name) + ": " + error.what();
     context.fail(et::Error::InvalidArgument);

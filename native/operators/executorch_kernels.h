@@ -3,6 +3,7 @@
 
 #include <executorch/runtime/kernel/operator_registry.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@ namespace nibble {
 // would abort the process.
 std::vector<executorch::runtime::Kernel> executorch_kernels();
 
+using OperatorSeconds = std::map<std::string, double, std::less<>>;
+
 // While one lives, the kernels that this thread calls run on `executor`.
 class KernelScope {
  public:
@@ -23,7 +26,8 @@ class KernelScope {
   KernelScope& operator=(const KernelScope&) = delete;
 
   Executor& executor;
-  std::string failure;  // why an operator refused its call, if one did
+  std::string failure;                 // why an operator refused its call, if one did
+  OperatorSeconds* seconds = nullptr;  // if set, each call's time is added to it
 
  private:
   KernelScope* outer_;

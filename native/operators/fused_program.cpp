@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "operators/executorch_kernels.h"
-
 namespace nibble {
 namespace {
 
@@ -76,10 +74,17 @@ void FusedProgram::step(const Step& step, const CacheBuffer& cache, float* logit
         "place the logits");
 
   KernelScope scope(executor_);
+  if (seconds_) scope.seconds = &*seconds_;
   const auto outputs =
       module_.execute(kMethod, std::vector<et::EValue>(inputs.begin(), inputs.end()));
   if (!scope.failure.empty()) throw std::runtime_error(scope.failure);
   check(outputs.error(), "run the program");
+}
+
+OperatorSeconds FusedProgram::time_operators(bool on) {
+  const OperatorSeconds seconds = seconds_.value_or(OperatorSeconds{});
+  seconds_ = on ? std::make_optional<OperatorSeconds>() : std::nullopt;
+  return seconds;
 }
 
 }  // namespace nibble

@@ -3,9 +3,10 @@
 #include <executorch/extension/module/module.h>
 
 #include <filesystem>
+#include <optional>
 #include <vector>
 
-#include "kernels/executor.h"
+#include "operators/executorch_kernels.h"
 
 namespace nibble {
 
@@ -32,6 +33,9 @@ class FusedProgram {
   // Writes [logit_rows, vocab_size()] floats to `logits`, which has room for max_tokens() rows.
   void step(const Step& step, const CacheBuffer& cache, float* logits);
 
+  // Starts or stops timing, and returns the time in each operator since the last call.
+  OperatorSeconds time_operators(bool on);
+
   int max_tokens() const { return max_tokens_; }
   int vocab_size() const { return vocab_size_; }
   const Executor& executor() const { return executor_; }
@@ -41,6 +45,7 @@ class FusedProgram {
   executorch::extension::Module module_;
   int max_tokens_, vocab_size_;
   size_t logits_index_;
+  std::optional<OperatorSeconds> seconds_;
 };
 
 }  // namespace nibble

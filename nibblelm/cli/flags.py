@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,15 @@ def add_threads(parser: ArgumentParser) -> None:
     )
 
 
+def json_object(text: str) -> Any:
+    from nibblelm.files import read_text
+
+    try:
+        return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
+    except (NibbleError, OSError, ValueError) as error:
+        raise ArgumentTypeError(f"must be a JSON object, inline or in a file: {error}") from None
+
+
 SAMPLING: dict[str, dict[str, Any]] = {
     "max_new_tokens": {"type": positive, "metavar": "N", "help": "stop after this many tokens"},
     "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
@@ -81,6 +91,12 @@ SAMPLING: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "metavar": "R", "help": "above 1 discourages repeats"},
     "seed": {"type": count, "metavar": "N", "help": "make the text repeatable"},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end before TEXT; may be repeated"},
+    "json_schema": {
+        "type": json_object,
+        "metavar": "JSON",
+        "help": "a schema, or its file, to obey",
+    },
+    "regex": {"metavar": "PATTERN", "help": "write only text that matches it as a whole"},
 }
 
 
@@ -102,3 +118,37 @@ def sampling_options(args: Namespace) -> dict[str, Any]:
     except NibbleError as error:
         raise UsageError(str(error)) from None
     return options
+
+
+def template_argument(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.isidentifier():
+        raise ArgumentTypeError(f"must be KEY=VALUE, not {text!r}")
+    try:
+        # "False" would otherwise be a string, which a template takes for true.
+        return key, json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return key, value
+
+
+def add_template(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("chat template").add_argument
+    add("--chat-template", type=Path, metavar="FILE", help="Jinja, in place of the model's own")
+    add(
+        "--template-arg",
+        type=template_argument,
+        action="append",
+        metavar="KEY=VALUE",
+        help="a variable for it, as JSON or text, such as enable_thinking=false; may be repeated",
+    )
+
+
+def chat_template(args: Namespace) -> str | None:
+    from nibblelm.files import read_text
+
+    path = getattr(args, "chat_template", None)
+    return None if path is None else read_text(path)
+
+
+def template_options(args: Namespace) -> dict[str, Any]:
+    return {"template_args": dict(args.template_arg)} if args.template_arg else {}

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from nibblelm.cli import flags, target
+from nibblelm.cli import flags, profile, target
 from nibblelm.cli.output import megabytes, print_json, table
 
 if TYPE_CHECKING:
@@ -27,25 +27,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--num-samples", type=flags.positive, default=1, metavar="N", help="continue it N times")
     flags.add_json(parser, "each completion")
     flags.add_sampling(parser, max_new_tokens=200, temperature=0.8, top_k=200)
+    profile.add_flag(parser)
     target.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
-    from dataclasses import asdict
-
     options = flags.sampling_options(args)
     model = target.load(args)
-    completions = []
-    for sample in range(args.num_samples):
-        if args.seed is not None:
-            options["seed"] = args.seed + sample
-        if args.json:
-            completion = model.generate(args.prompt, **options)
-            print_json(asdict(completion))
-        else:
-            completion = print_stream(model, args.prompt, options)
-        completions.append(completion)
+    with profile.reporting(args, model):
+        completions = [print_sample(model, args, options, n) for n in range(args.num_samples)]
     print(f"\n{table(figures(model, completions))}", file=sys.stderr)
+
+
+def print_sample(model: Model, args: Namespace, options: dict[str, Any], number: int) -> Completion:
+    from dataclasses import asdict
+
+    if args.seed is not None:
+        options = options | {"seed": args.seed + number}
+    if not args.json:
+        return print_stream(model, args.prompt, options)
+    completion = model.generate(args.prompt, **options)
+    print_json(asdict(completion))
+    return completion
 
 
 def print_stream(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
@@ -53,8 +56,8 @@ def print_stream(model: Model, prompt: str, options: dict[str, Any]) -> Completi
     if sys.stdout.isatty():
         print(prompt, end="", flush=True)
     try:
-        for piece in stream:
-            print(piece, end="", flush=True)
+        for piece, is_reasoning in stream.parts():
+            print(piece, end="", flush=True, file=sys.stderr if is_reasoning else sys.stdout)
     finally:
         print(flush=True)
     return stream.completion

@@ -13,17 +13,14 @@ from nibblelm.export.openers import QUESTIONS, TEXTS
 from nibblelm.files import read_json_lines, read_text
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.progress import Progress
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.options import Options
+from nibblelm.runtime.many import complete_in_order
+from nibblelm.runtime.model import load
 from nibblelm.runtime.prompts import Prompt, PromptEncoder
-from nibblelm.runtime.requests import Generation
-from nibblelm.runtime.sampler import Sampler
-from nibblelm.runtime.threads import choose_threads
 from nibblelm.runtime.tokenizer import open_tokenizer
 
 SEQUENCES, SEQUENCE_TOKENS = 64, 256
-SAMPLED_TOGETHER = 16
+SAMPLING = {"max_new_tokens": None, "temperature": 1, "top_k": 0, "top_p": 0.98, "ignore_eos": True}
+CACHE_MB = 850
 LEAST_TOKENS = 2048  # fewer leave most directions of a layer's inputs unseen
 MAX_FILE_BYTES = 16 << 20
 
@@ -35,31 +32,24 @@ class _Row:
     messages: list[dict[str, Any]] | None = None
 
 
-def sample_tokens(checkpoint: Checkpoint, artifact: Artifact, progress: Progress) -> Tensor:
+def sample_tokens(checkpoint: Checkpoint, artifact: Path, progress: Progress) -> Tensor:
     """[sequences, tokens] that `artifact`, a quick export of `checkpoint`, writes by itself."""
-    spec, encoder = checkpoint.spec, _encoder(checkpoint)
-    length = min(SEQUENCE_TOKENS, spec.context)
+    encoder, length = _encoder(checkpoint), min(SEQUENCE_TOKENS, checkpoint.spec.context)
     openers = [encoder.encode(text) for text in TEXTS]
     with suppress(NibbleError):  # the model has no template, or one that refuses a lone question
         openers += [encoder.encode([{"role": "user", "content": text}]) for text in QUESTIONS]
 
-    def request(seed: int) -> Generation:
-        prompt = openers[seed % len(openers)][: length // 2]
-        options = Options(temperature=1, top_k=0, top_p=0.98, seed=seed)
-        return Generation(
-            prompt, Sampler(options, len(prompt), spec.vocab_size), length, frozenset()
-        )
+    prompts = [openers[seed % len(openers)][: length // 2] for seed in range(SEQUENCES)]
+    jobs = ((prompt, {**SAMPLING, "seed": seed}) for seed, prompt in enumerate(prompts))
+    model = load(artifact, context=length, cache_size=CACHE_MB)
+    results = complete_in_order(model, jobs, batch_size=16)
 
-    engine = Engine(artifact.load_program(choose_threads(None)), SAMPLED_TOGETHER * SEQUENCE_TOKENS)
-    requests = [request(seed) for seed in range(SEQUENCES)]
+    sequences = []
     for index in progress(SEQUENCES, "Sampling calibration text"):
-        if index % SAMPLED_TOGETHER == 0:
-            for waiting in requests[index : index + SAMPLED_TOGETHER]:
-                engine.submit(waiting)
-        engine.run_until(lambda: requests[index].finished)  # noqa: B023
-        if error := requests[index].error:
-            raise error
-    return torch.tensor([request.tokens for request in requests])
+        if isinstance(result := next(results), NibbleError):
+            raise result
+        sequences.append(prompts[index] + result.token_ids)
+    return torch.tensor(sequences)
 
 
 def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:

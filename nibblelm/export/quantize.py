@@ -21,7 +21,6 @@ from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.rounding import RoundedWeights
 from nibblelm.quant.sensitivity import estimate_losses
 from nibblelm.quant.store import WeightStore
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.manifest import Calibration
 
 # Upper bounds on what a file holds beside its weights.
@@ -76,7 +75,7 @@ def _sample(checkpoint: Checkpoint, path: Path, progress: Progress) -> Tensor:
     model = QuantizedModel(checkpoint, recipe, plan, RoundedWeights(checkpoint, plan, FUSED.scales))
     for _ in progress(1, "Building an int8 sampler"):
         write_artifact(path, model, FUSED, checkpoint.spec.context, {}, silent)
-    tokens = sample_tokens(checkpoint, Artifact.open(path), progress)
+    tokens = sample_tokens(checkpoint, path, progress)
     path.unlink()
     return tokens
 
@@ -105,7 +104,7 @@ def _spare_bytes(
     )
     if least > recipe.max_size_mb * 1e6:
         raise NibbleError(
-            f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs {least / 1e6:,.2f} MB "
+            f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs {least / 1e6 + 0.005:,.2f} MB "
             f"for {checkpoint.name}. Raise it, or choose larger groups or a smaller model."
         )
     return int(recipe.max_size_mb * 1e6) - least

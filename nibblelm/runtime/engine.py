@@ -1,7 +1,10 @@
 """The one loop. Callers take turns to run its steps, and each step serves them all."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import NamedTuple
 
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.program import Program
@@ -10,6 +13,14 @@ from nibblelm.runtime.scheduler import Scheduler
 
 # Ctrl-C can cut a notification short, so a waiting thread also looks for itself this often.
 _RECHECK_SECONDS = 0.1
+
+
+class Span(NamedTuple):
+    """What one step did for one sequence: it wrote the positions from `start` up to `end`."""
+
+    reused: int  # how much of its prompt was found in the cache
+    start: int
+    end: int
 
 
 class Engine:
@@ -22,6 +33,8 @@ class Engine:
         self._scheduler: Scheduler[Request] = Scheduler(
             pages, program.page_tokens, program.max_step_tokens, program.copy_page
         )
+        self.seconds = {"forward": 0.0, "sampling": 0.0, "detokenizing": 0.0}
+        self._watchers: list[Callable[[list[Span]], None]] = []
         self._lock = threading.Lock()
         self._stepped = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread whose turn it is
@@ -34,6 +47,20 @@ class Engine:
 
     def clear_cache(self) -> None:
         self._clear_asked = True
+
+    @contextmanager
+    def watch(self, watcher: Callable[[list[Span]], None]) -> Iterator[None]:
+        self._watchers.append(watcher)
+        try:
+            yield
+        finally:
+            self._watchers.remove(watcher)
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        with self._lock:
+            while self._driver is not None:
+                self._stepped.wait(_RECHECK_SECONDS)
+            return self._program.time_operators(on)
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         """Run steps, or wait while another thread does, until `ready()`."""
@@ -65,19 +92,26 @@ class Engine:
             return
 
         # An interrupt from here to the commit costs nothing: the same tokens are planned again.
+        began = perf_counter()
         try:
             logits = self._program.step(step)
         except NibbleError as error:
             for chunk in chunks:
                 chunk.sequence.fail(error)
             return
+        computed = perf_counter()
         for request, _, rows in chunks:
             if rows.start < rows.stop:
                 try:
                     request.accept(logits[rows])
                 except NibbleError as error:
                     request.fail(error)
+        self.seconds["forward"] += computed - began
+        self.seconds["sampling"] += perf_counter() - computed
 
+        spans = [Span(request.reused, request.computed, end) for request, end, _ in chunks]
         self._mid_update = True
         self._scheduler.commit(chunks)
         self._mid_update = False
+        for watcher in self._watchers:
+            watcher(spans)

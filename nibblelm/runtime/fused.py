@@ -49,6 +49,10 @@ class FusedProgram:
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
 
+    def time_operators(self, on: bool) -> dict[str, float]:
+        times = self._program.time_operators(on)
+        return {name.removeprefix("nibblelm::").removesuffix(".out"): times[name] for name in times}
+
     def step(self, step: Step) -> NDArray[np.float32]:
         try:
             self._program.step(*step, self._cache, self._logits)

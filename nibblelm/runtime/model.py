@@ -1,34 +1,53 @@
 """The Python interface: load an artifact, then generate from it."""
 
+from __future__ import annotations
+
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.completion import Completion, Stream, read_reply
-from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.capacity import choose_capacity
+from nibblelm.runtime.completion import Completion, Stream
+from nibblelm.runtime.engine import Engine, Span
 from nibblelm.runtime.manifest import Manifest
+from nibblelm.runtime.many import BATCH_SIZE, complete_in_order
 from nibblelm.runtime.options import Options, check_integer
+from nibblelm.runtime.profile import Profile, measuring
 from nibblelm.runtime.program import Program
 from nibblelm.runtime.prompts import Prompt, PromptEncoder, is_chat
+from nibblelm.runtime.reasoning import OPEN, Phase, ReasoningSplitter
+from nibblelm.runtime.reply import Reply
 from nibblelm.runtime.requests import Generation, Scoring
 from nibblelm.runtime.sampler import Sampler
 from nibblelm.runtime.stops import StopFilter
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer, open_tokenizer
 
+if TYPE_CHECKING:
+    from nibblelm.runtime.constraint import ConstraintCompiler
+
 
 class Model:
     """A loaded artifact, from `load`. Several threads may call it at once, and are batched."""
 
     def __init__(
-        self, manifest: Manifest, program: Program, tokenizer: Tokenizer, threads: int, context: int
+        self,
+        manifest: Manifest,
+        program: Program,
+        tokenizer: Tokenizer,
+        threads: int,
+        context: int,
+        cache_tokens: int | None = None,
     ) -> None:
         self.manifest = manifest
         self.threads = threads
@@ -36,13 +55,13 @@ class Model:
         self.kernels = program.kernels
         self._tokenizer = tokenizer
         self._prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
-        self._engine = Engine(program, cache_tokens=context)
+        self._engine = Engine(program, cache_tokens or context)
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a string or token ids, or answer a list of {"role", "content"} messages.
 
         The options are max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
-        seed, stop and ignore_eos.
+        seed, stop, ignore_eos, json_schema, regex and template_args.
         """
         stream = self.stream(prompt, **options)
         try:
@@ -53,19 +72,21 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
-        settings = Options.from_keywords(options)
-        ids = self._prompts.encode(prompt)
-        limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
-        request = Generation(
-            ids,
-            Sampler(settings, len(ids), self.manifest.vocab_size),
-            max_length=min(len(ids) + limit, self.context),
-            stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
-        )
-        starts_text = is_chat(prompt) or not any(map(self._tokenizer.token_bytes, ids))
-        detokenizer = Detokenizer(self._tokenizer, starts_text)
-        stops = StopFilter(settings.stop_strings)
-        return Stream(read_reply(self._engine, request, detokenizer, stops))
+        return Stream(self._reply(prompt, options).follow())
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **options: Any
+    ) -> Iterator[Completion]:
+        """What `generate` gives for each prompt, in order, with `batch_size` running at once."""
+        if isinstance(prompts, str):
+            raise NibbleError("generate_many takes a list of prompts, not one string.")
+        Options.from_keywords(options)
+        jobs = ((prompt, options) for prompt in prompts)
+        with closing(complete_in_order(self, jobs, batch_size)) as results:
+            for result in results:
+                if isinstance(result, NibbleError):
+                    raise result
+                yield result
 
     def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.
@@ -97,20 +118,77 @@ class Model:
         """Forget all cached prefixes, so that the next prompt is computed in full."""
         self._engine.clear_cache()
 
+    def prompt_ids(
+        self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """The ids that `generate` would start from."""
+        return self._prompts.encode(prompt, template_args)
+
+    def profile(self) -> AbstractContextManager[Profile]:
+        """Measure where the time in a `with` block goes."""
+        return measuring(self._engine)
+
+    def watch(self, watcher: Callable[[list[Span]], None]) -> AbstractContextManager[None]:
+        """Within a `with` block, tell `watcher` which positions each step wrote."""
+        return self._engine.watch(watcher)
+
+    def _reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
+        settings = Options.from_keywords(options)
+        ids = self.prompt_ids(prompt, settings.template_args)
+        phase, mask = Phase.THOUGHT if self._opens_thought(ids) else Phase.START, None
+        starts_text = is_chat(prompt) or not any(map(self._tokenizer.token_bytes, ids))
+        if settings.is_constrained:
+            mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
+            if phase is Phase.START:  # the text must be all that matched
+                phase, starts_text = Phase.ANSWER, False
+        limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
+        request = Generation(
+            ids,
+            Sampler(settings, len(ids), self.manifest.vocab_size, mask),
+            max_length=min(len(ids) + limit, self.context),
+            stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
+        )
+        return Reply(
+            self._engine,
+            request,
+            Detokenizer(self._tokenizer, starts_text),
+            ReasoningSplitter(phase),
+            StopFilter(settings.stop_strings),
+        )
+
+    def _opens_thought(self, ids: list[int]) -> bool:
+        """Some templates write the opening tag themselves, and a line break after it."""
+        ending = map(Detokenizer(self._tokenizer, starts_text=False).push, ids[-len(OPEN) - 2 :])
+        return "".join(ending).rstrip().endswith(OPEN)
+
+    @cached_property
+    def _constraints(self) -> ConstraintCompiler:
+        from nibblelm.runtime.constraint import ConstraintCompiler
+
+        manifest = self.manifest
+        return ConstraintCompiler(self._tokenizer, manifest.vocab_size, manifest.text.stop_ids)
+
 
 def load(
-    path: str | os.PathLike[str], *, threads: int | None = None, context: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    context: int | None = None,
+    cache_size: float | None = None,
+    chat_template: str | None = None,
 ) -> Model:
-    """Open an artifact. `context` is the most tokens that a prompt and its reply may add up to."""
+    """Open an artifact.
+
+    `context` is the most tokens that a prompt and its reply may add up to, `cache_size` the most
+    megabytes that all sequences may hold together, and `chat_template` Jinja source to use in
+    place of the model's.
+    """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))
     manifest = artifact.manifest
-    if context is None:
-        context = manifest.default_context
-    check_integer("context", context, least=1)
-    if context > manifest.max_context:
-        raise NibbleError(
-            f"A context of {context:,} tokens is more than this model's {manifest.max_context:,}."
-        )
+    if chat_template is not None:
+        manifest = replace(manifest, text=replace(manifest.text, chat_template=chat_template))
     tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-    return Model(manifest, artifact.load_program(threads), tokenizer, threads, int(context))
+    program = artifact.load_program(threads)
+    capacity = choose_capacity(manifest, program, context, cache_size)
+    return Model(manifest, program, tokenizer, threads, *capacity)

@@ -1,12 +1,12 @@
 """The options of one generation, and their checks."""
 
-import math
-from collections.abc import Sequence
+import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-from nibblelm.errors import NibbleError
+from nibblelm.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Options:
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    template_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -27,26 +30,34 @@ class Options:
         if self.seed is not None:
             check_integer("seed", self.seed, least=0)
         check_integer("top_k", self.top_k, least=0)
-        _check_number("temperature", self.temperature)
+        _check_number("temperature", self.temperature, most=1000)
         _check_number("top_p", self.top_p, most=1)
         _check_number("min_p", self.min_p, most=1)
-        _check_number("repetition_penalty", self.repetition_penalty)
-        if self.repetition_penalty == 0:
-            raise NibbleError("repetition_penalty must be above 0; 1 turns it off.")
+        _check_number("repetition_penalty", self.repetition_penalty, least=0.001, most=1000)
         if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(stop, str) and stop for stop in self.stop_strings
         ):
-            raise NibbleError(f"stop must be one or more non-empty strings, not {self.stop!r}.")
-        if not isinstance(self.ignore_eos, bool):
-            raise NibbleError(f"ignore_eos must be True or False, not {self.ignore_eos!r}.")
+            raise OptionError(f"stop must be one or more non-empty strings, not {self.stop!r}.")
+        _check_type("ignore_eos", self.ignore_eos, bool, "True or False")
+        _check_type("json_schema", self.json_schema, dict | None, "a JSON object")
+        _check_type("regex", self.regex, str | None, "a string")
+        _check_type("template_args", self.template_args, Mapping | None, "a JSON object")
+        if self.json_schema is not None and self.regex is not None:
+            raise OptionError("Give json_schema or regex, not both.")
+        if self.is_constrained and self.ignore_eos:
+            raise OptionError("ignore_eos cannot go with json_schema or regex, which end a reply.")
 
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
         known = [option.name for option in fields(cls)]
         for name in keywords:
             if name not in known:
-                raise NibbleError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
+                raise OptionError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
         return cls(**keywords)
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -55,11 +66,15 @@ class Options:
 
 def check_integer(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise NibbleError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
-def _check_number(name: str, value: Any, most: float = math.inf) -> None:
+def _check_number(name: str, value: Any, most: float, least: float = 0) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not (is_number and 0 <= value <= most and value != math.inf):
-        bounds = "0 or more" if most == math.inf else f"from 0 to {most}"
-        raise NibbleError(f"{name} must be a number, {bounds}, not {value!r}.")
+    if not (is_number and least <= value <= most):
+        raise OptionError(f"{name} must be a number, from {least} to {most}, not {value!r}.")
+
+
+def _check_type(name: str, value: object, kind: Any, in_words: str) -> None:
+    if not isinstance(value, kind):
+        raise OptionError(f"{name} must be {in_words}, not {reprlib.repr(value)}.")

@@ -32,6 +32,9 @@ class Program(Protocol):
 
     def copy_page(self, source: int, target: int) -> None: ...
 
+    def time_operators(self, on: bool) -> dict[str, float]:
+        """Start or stop timing, and return the seconds in each operator since the last call."""
+
     def step(self, step: Step) -> NDArray[np.float32]:
         """Write the tokens to the cache and return [len(logit_rows), vocabulary] logits.
 

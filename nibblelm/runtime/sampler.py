@@ -1,6 +1,7 @@
 """From a row of logits to the next token."""
 
 import random
+from collections.abc import Callable
 from itertools import islice
 
 import numpy as np
@@ -10,11 +11,16 @@ from nibblelm._native import sample as sample_row
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.options import Options
 
+Mask = Callable[[NDArray[np.float32], list[int]], None]  # sets forbidden logits to -inf
+
 
 class Sampler:
     """Serves one sequence. Asked twice about one position it answers alike, so steps can repeat."""
 
-    def __init__(self, options: Options, prompt_tokens: int, vocab_size: int) -> None:
+    def __init__(
+        self, options: Options, prompt_tokens: int, vocab_size: int, mask: Mask | None = None
+    ) -> None:
+        self._mask = mask
         self._filters = (
             float(options.temperature),
             min(int(options.top_k), vocab_size),
@@ -34,6 +40,8 @@ class Sampler:
         """The token that follows `tokens`. Overwrites `logits`."""
         if self._penalizes:
             self._penalize(logits, tokens)
+        if self._mask is not None:
+            self._mask(logits, tokens)
         index = len(tokens) - self._prompt_tokens
         self._uniforms.extend(islice(self._draws, index + 1 - len(self._uniforms)))
         token: int = sample_row(logits, *self._filters, self._uniforms[index])

@@ -19,12 +19,12 @@ class StopFilter:
         if found:
             self.stopped, self.held = True, ""
             return text[: min(found)[1]]
-        safe = min(_partial_match(text, stop) for stop in self._stops)
+        safe = min(partial_match(text, stop) for stop in self._stops)
         self.held = text[safe:]
         return text[:safe]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(len(text) - len(stop), 0))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.reasoning import CLOSE, OPEN
 
 if TYPE_CHECKING:
     import tokenizers
@@ -170,11 +171,17 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
         self._token_bytes = tokenizer.token_bytes
+        # Some models have control tokens for these, and a reply's reader must see them.
+        self._tags = {
+            tokenizer.control_ids[tag]: tag.encode()
+            for tag in (OPEN, CLOSE)
+            if tag in tokenizer.control_ids
+        }
         self._drop_space = starts_text and tokenizer.adds_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        data = self._token_bytes(token)
+        data = self._token_bytes(token) or self._tags.get(token, b"")
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

@@ -174,3 +174,37 @@ def test_smollm2_reads_raw_text_and_messages(smol_artifact):
 
     chat += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "Thanks"}]
     assert model.generate(chat, max_new_tokens=1).cached_tokens == 31 + len(first.token_ids)
+
+
+def test_reasoning_comes_apart_from_the_text_and_is_not_cut_by_stop_strings(reciting):
+    model = reciting("<think>one. two</think>\n three. four")
+    stream = model.stream([5], temperature=0, stop=".")
+    assert "".join(part.text for part in stream.parts() if part.is_reasoning) == "one. two"
+    assert (stream.completion.reasoning, stream.completion.text) == ("one. two", "three")
+    assert "".join(model.stream([5], temperature=0)) == "three. four"
+    assert reciting("three").generate([5], temperature=0).reasoning is None
+
+
+def test_a_prompt_may_open_the_reasoning(model):
+    done = model.generate("why<think>\n", max_new_tokens=5, seed=0, ignore_eos=True)
+    assert done.reasoning and not done.text
+
+
+def test_the_cache_keeps_within_its_size(tiny_artifact):
+    page_mb = Artifact.open(tiny_artifact).load_program(1).page_bytes / 1e6
+    model = nibblelm.load(tiny_artifact, cache_size=3.5 * page_mb)
+    assert model.context == 96
+    first, second = [5] * 80, [6] * 80
+    done = [model.generate(ids, max_new_tokens=1) for ids in (first, first, second, first)]
+    assert [each.cached_tokens for each in done] == [0, 79, 0, 0]
+    with pytest.raises(NibbleError, match="128 tokens needs a cache of 1 MB"):
+        nibblelm.load(tiny_artifact, cache_size=3.5 * page_mb, context=128)
+
+
+def test_a_profile_accounts_for_all_the_time(model):
+    with model.profile() as profile:
+        model.generate([5, 6, 7], max_new_tokens=10, ignore_eos=True)
+    assert profile.tokens == 12
+    assert {"linear_v1", "attention_v1", "sampling", "detokenizing"} < profile.parts.keys()
+    assert min(profile.parts.values()) > 0
+    assert sum(profile.parts.values()) == pytest.approx(profile.total)

@@ -1,0 +1,98 @@
+"""Keeping a reply within a JSON schema or a regular expression, through llguidance."""
+
+import json
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from nibblelm.errors import NibbleError, OptionError
+from nibblelm.runtime.options import Options
+from nibblelm.runtime.reasoning import CLOSE
+from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 100_000
+
+
+class Constraint:
+    """Masks one sequence's logits. Like a sampler, it may be asked twice about one position."""
+
+    def __init__(self, matcher: LLMatcher, prompt_tokens: int, thought: Detokenizer | None) -> None:
+        self._matcher = matcher
+        self._start = prompt_tokens  # where the constrained text begins, as far as is known
+        self._consumed: int | None = prompt_tokens  # None while the matcher is being changed
+        self._thought = thought  # reads a thought that the prompt has opened, which is left free
+        self._thought_end = ""
+
+    def mask(self, logits: NDArray[np.float32], tokens: list[int]) -> None:
+        while self._thought is not None:
+            if self._start == len(tokens):
+                return
+            text = self._thought_end + self._thought.push(tokens[self._start])
+            self._thought = None if CLOSE in text else self._thought
+            self._thought_end, self._start, self._consumed = text[-16:], self._start + 1, None
+
+        consumed, self._consumed = self._consumed, None
+        if consumed is None:
+            self._matcher.reset()
+        self._matcher.consume_tokens(tokens[consumed or self._start :])
+        self._consumed = len(tokens)
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            raise NibbleError(f"The constraint could not be followed: {self._matcher.get_error()}")
+        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little"), -np.inf)
+
+
+class ConstraintCompiler:
+    """Indexes a vocabulary once, for all of a model's constraints."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...]) -> None:
+        if not stop_ids:
+            raise OptionError("This model has no stop token to end a constrained reply with.")
+        self._tokenizer = tokenizer
+        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, stop_ids))
+        self._index = LLTokenizer(vocabulary, eos_token=list(stop_ids))
+
+    def compile(self, options: Options, prompt_tokens: int, in_thought: bool) -> Constraint:
+        name = "json_schema" if options.regex is None else "regex"
+        try:
+            limits = LLParserLimits(verbose_errors=False)
+            matcher = LLMatcher(self._index, _grammar(options), log_level=0, limits=limits)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise OptionError(f"{name} cannot be used: {error}") from None
+        if matcher.is_error():
+            raise OptionError(f"{name} cannot be used: {matcher.get_error()}")
+        thought = Detokenizer(self._tokenizer, starts_text=False) if in_thought else None
+        return Constraint(matcher, prompt_tokens, thought)
+
+
+def _grammar(options: Options) -> str:
+    source = json.dumps(options.json_schema) if options.regex is None else options.regex
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+    if options.regex is not None:
+        return LLMatcher.grammar_from_regex(source)
+    # Given a free choice of spaces, a small model may write nothing else.
+    return LLMatcher.grammar_from_json_schema(
+        source, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    )
+
+
+class _Vocabulary:
+    """A tokenizer as llguidance wants it."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...]) -> None:
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self.eos_token_id = stop_ids[0]
+        self.special_token_ids = [
+            token for token, data in enumerate(self.tokens) if not data or token in stop_ids
+        ]
+        self._tokenizer = tokenizer
+        # Texts here continue a reply, so one character goes first to take any added space.
+        self._lead = "\n" if tokenizer.adds_first_space else ""
+        self._lead_tokens = len(tokenizer.encode(self._lead))
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode_parts([self._lead + data.decode()])[self._lead_tokens :]

@@ -1,0 +1,70 @@
+"""Many prompts through one engine, with their results in order."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.completion import Completion
+from nibblelm.runtime.options import check_integer
+from nibblelm.runtime.prompts import Prompt
+from nibblelm.runtime.reply import Reply
+
+if TYPE_CHECKING:
+    from nibblelm.runtime.model import Model
+
+BATCH_SIZE = 32
+MAX_WAITING = 1024  # results that may pile up behind a long reply
+
+Job = tuple[Prompt, Mapping[str, Any]]  # a prompt and its options
+
+
+def complete_in_order(
+    model: Model, jobs: Iterable[Job | NibbleError], batch_size: int = BATCH_SIZE
+) -> Generator[Completion | NibbleError, None, None]:
+    """A job is read only when there is room for it. One that fails has its error for a result."""
+    check_integer("batch_size", batch_size, least=1)
+    unread = enumerate(jobs)
+    running: dict[int, Reply] = {}
+    results: dict[int, Completion | NibbleError] = {}
+
+    def start_jobs() -> None:
+        while len(running) < batch_size and len(results) < MAX_WAITING:
+            index, job = next(unread, (-1, None))
+            if job is None:
+                return
+            try:
+                if isinstance(job, NibbleError):
+                    raise job
+                running[index] = model._reply(*job)
+                running[index].start()
+            except NibbleError as error:
+                results[index] = error
+
+    def collect_results() -> None:
+        for index, reply in list(running.items()):
+            try:
+                if reply.has_news():
+                    reply.read()
+            except NibbleError as error:
+                results[index] = error
+            if reply.completion is not None:
+                results[index] = reply.completion
+            if index in results:
+                del running[index]
+
+    due = 0
+    try:
+        start_jobs()
+        while running or results:
+            while due in results:
+                yield results.pop(due)
+                due += 1
+            start_jobs()
+            if running:
+                model._engine.run_until(lambda: any(map(Reply.has_news, running.values())))
+                collect_results()
+    finally:
+        for reply in running.values():
+            reply.cancel()

@@ -1,0 +1,99 @@
+"""One generation, read as text: its tokens become reasoning and an answer, up to a stop."""
+
+from collections.abc import Generator
+from time import perf_counter
+
+from nibblelm.runtime.completion import Completion, Part, Timings
+from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.reasoning import ReasoningSplitter
+from nibblelm.runtime.requests import Generation
+from nibblelm.runtime.stops import StopFilter
+from nibblelm.runtime.tokenizer import Detokenizer
+
+
+class Reply:
+    """Reading never waits, so one thread can follow many. Any caller's steps move it on."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: Generation,
+        detokenizer: Detokenizer,
+        splitter: ReasoningSplitter,
+        stops: StopFilter,
+    ) -> None:
+        self.completion: Completion | None = None  # set by the read that reaches the end
+        self._engine = engine
+        self._request = request
+        self._detokenizer = detokenizer
+        self._splitter = splitter
+        self._stops = stops
+        self._position = request.prompt_tokens  # of the next token to read
+        self._parts: list[Part] = []
+
+    def start(self) -> None:
+        self._started_at = perf_counter()
+        self._engine.submit(self._request)
+
+    def cancel(self) -> None:
+        self._request.finished = True
+
+    def has_news(self) -> bool:
+        return self._request.finished or self._position < len(self._request.tokens)
+
+    def read(self) -> list[Part]:
+        """What has been added since the last read. Raises if the generation has failed."""
+        began, known, request = perf_counter(), len(self._parts), self._request
+        finished = request.finished  # before the tokens, which another thread may be adding to
+        stopped = False
+        for token in request.tokens[self._position :]:
+            if stopped := token in request.stop_ids:
+                break
+            self._position += 1
+            self._add(*self._splitter.push(self._detokenizer.push(token)))
+            if stopped := self._stops.stopped:
+                break
+        if request.error and not stopped:
+            raise request.error
+        if stopped or finished:
+            self._finish(stopped)
+        self._engine.seconds["detokenizing"] += perf_counter() - began
+        return self._parts[known:]
+
+    def follow(self) -> Generator[Part, None, Completion]:
+        """Start, and run the engine to the end."""
+        try:
+            self.start()
+            while self.completion is None:
+                self._engine.run_until(self.has_news)
+                yield from self.read()
+            return self.completion
+        finally:
+            self.cancel()
+
+    def _add(self, thought: str, answer: str) -> None:
+        if thought:
+            self._parts.append(Part(thought, is_reasoning=True))
+        if not self._stops.stopped and (answer := self._stops.push(answer)):
+            self._parts.append(Part(answer, is_reasoning=False))
+
+    def _finish(self, stopped: bool) -> None:
+        self.cancel()
+        self._add(*self._splitter.push(self._detokenizer.flush()))
+        self._add(*self._splitter.flush())
+        if self._stops.held:
+            self._parts.append(Part(self._stops.held, is_reasoning=False))
+
+        request = self._request
+        token_ids = request.tokens[request.prompt_tokens : self._position]
+        times = request.sampled_at[: len(token_ids) or 1] or [self._started_at]
+        thoughts = "".join(part.text for part in self._parts if part.is_reasoning)
+        self.completion = Completion(
+            text="".join(part.text for part in self._parts if not part.is_reasoning),
+            reasoning=thoughts if self._splitter.has_reasoned else None,
+            token_ids=token_ids,
+            finish_reason="stop" if stopped or self._stops.stopped else "length",
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=request.reused if request.sampled_at else 0,
+            timings=Timings(times[0] - self._started_at, times[-1] - times[0]),
+        )
