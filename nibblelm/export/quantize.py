@@ -1,5 +1,6 @@
 """From a checkpoint and a recipe to quantized weights, with or without calibration."""
 
+import math
 import os
 import zlib
 from pathlib import Path
@@ -104,7 +105,8 @@ def _spare_bytes(
     )
     if least > recipe.max_size_mb * 1e6:
         raise NibbleError(
-            f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs {least / 1e6 + 0.005:,.2f} MB "
-            f"for {checkpoint.name}. Raise it, or choose larger groups or a smaller model."
+            f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
+            f"{math.ceil(least / 1e4) / 100:,.2f} MB for {checkpoint.name}. "
+            "Raise it, or choose larger groups or a smaller model."
         )
     return int(recipe.max_size_mb * 1e6) - least

@@ -11,7 +11,7 @@ from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.constraint import ConstraintCompiler
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.tokenizer import open_tokenizer
-from tests.tiny import make_llama2c_model
+from tests.tiny import make_llama2c_checkpoint
 
 SCHEMA = {
     "type": "object",
@@ -29,7 +29,7 @@ SCHEMA = {
 def model(request, tiny_artifact, export, tmp_path_factory):
     if request.param == "huggingface":
         return nibblelm.load(tiny_artifact)
-    return nibblelm.load(export(make_llama2c_model(tmp_path_factory.mktemp("llama2c"))))
+    return nibblelm.load(export(make_llama2c_checkpoint(tmp_path_factory.mktemp("llama2c"))))
 
 
 def test_a_random_model_is_held_to_a_schema(model):
