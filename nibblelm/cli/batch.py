@@ -1,0 +1,104 @@
+"""Answer a file of prompts, many at a time."""
+
+from __future__ import annotations
+
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from nibblelm.cli import flags, profile, target
+from nibblelm.cli.output import progress_bars
+from nibblelm.errors import NibbleError
+from nibblelm.progress import silent
+
+if TYPE_CHECKING:
+    from nibblelm.batch.results import Results
+    from nibblelm.batch.rows import Settings
+    from nibblelm.batch.source import Source
+    from nibblelm.runtime.model import Model
+
+EXAMPLES = """\
+  nibblelm batch smol.pte prompts.jsonl --output results.jsonl
+  nibblelm batch smol.pte prompts.jsonl --output results.jsonl --resume
+  nibblelm batch smol.pte reviews.txt --system "Is this review positive?" --regex "yes|no"
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    target.add_arguments(parser)
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="JSON Lines, or a prompt a line; - is stdin")
+    # Left to itself, argparse takes TARGET for FILE when a flag stands between the two.
+    for positional in parser._get_positional_actions():
+        positional.nargs, positional.required = None, False
+    add("--format", choices=["jsonl", "text"], help="default: by FILE's name or first row")
+    add("--output", type=Path, metavar="FILE", help="where the results go (default: stdout)")
+    add("--resume", action="store_true", help="keep the rows in --output, and do the rest")
+    add("--limit", type=flags.count, metavar="N", help="only the first N rows")
+    add("--chat", action="store_true", help="take each prompt as a user's message, not raw text")
+    add("--system", metavar="TEXT", help="a system prompt for rows without one; implies --chat")
+    add("--batch-size", type=flags.positive, default=32, metavar="N", help="rows at a time (32)")
+    add("--json", action="store_true", help="changes nothing: results are always JSON")
+    flags.add_template(parser)
+    flags.add_sampling(parser, max_new_tokens=1024, temperature=0)
+    profile.add_flag(parser)
+
+
+def run(args: Namespace) -> None:
+    from nibblelm.batch.rows import Settings, answer_lines
+    from nibblelm.batch.source import open_source, read_lines
+
+    if args.file is None:
+        if args.model is None or args.pte_path is None:
+            raise flags.UsageError("name a TARGET and a FILE of prompts")
+        args.model, args.file = None, Path(args.model)
+    check_output(args)
+    options = flags.sampling_options(args) | flags.template_options(args)
+    seed = options.pop("seed", 0)
+    with open_source(args.file, args.format) as source:
+        settings = Settings(source.format, options, seed, args.system, args.chat)
+        model = target.load(args)
+        end = source.rows if args.limit is None else min(args.limit, source.rows)
+        with (
+            open_output(args, model, source, settings) as results,
+            profile.reporting(args, model),
+            progress_bars() as bars,
+        ):
+            if results.rows:
+                print(f"Resuming after {results.rows:,} rows.", file=sys.stderr)
+            lines = islice(read_lines(source.path), results.rows, end)
+            answers = answer_lines(model, lines, settings, args.batch_size)
+            progress = silent if results.file.isatty() else bars  # a bar would overwrite rows
+            for _ in progress(max(end - results.rows, 0), "Answering"):
+                if (result := next(answers, None)) is None:
+                    raise NibbleError(f"{args.file} was cut short while it was being read.")
+                results.write(result)
+    if results.failed:
+        raise NibbleError(
+            f"{results.failed:,} of {results.rows:,} rows failed, and have an error in place of "
+            f"their text. The first is at {results.first_error}"
+        )
+
+
+def check_output(args: Namespace) -> None:
+    if args.output is None:
+        if args.resume:
+            raise flags.UsageError("--resume needs --output, the file to continue")
+    elif args.output.is_file():
+        for path in map(Path, filter(None, (args.file, args.pte_path, args.model))):
+            if path.exists() and path.samefile(args.output):
+                raise flags.UsageError(f"--output would overwrite {path}, which this run reads")
+
+
+def open_output(
+    args: Namespace, model: Model, source: Source, settings: Settings
+) -> AbstractContextManager[Results]:
+    from nibblelm.batch.results import Results, describe_origin, open_results
+
+    if args.output is None:
+        return nullcontext(Results(sys.stdout.buffer))
+    origin = describe_origin(model, source, settings)
+    return open_results(args.output, origin, args.resume)
