@@ -16,7 +16,19 @@ from importlib import import_module
 from nibblelm.cli.flags import UsageError
 from nibblelm.errors import NibbleError
 
-COMMANDS = ("export", "generate", "check", "eval", "inspect", "bench")
+COMMANDS = (
+    "export",
+    "generate",
+    "batch",
+    "check",
+    "eval",
+    "inspect",
+    "bench",
+    "download",
+    "list",
+    "where",
+    "remove",
+)
 
 DESCRIPTION = "Quantize a language model to one small file, and run it fast on a CPU."
 EXAMPLES = """\

@@ -1,9 +1,8 @@
 """Measure how fast an exported file reads prompts and writes text."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from nibblelm.cli import flags
+from nibblelm.cli import flags, target
 from nibblelm.cli.output import megabytes, print_json, table
 
 EXAMPLES = """\
@@ -13,8 +12,8 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    target.add_artifact(parser)
     add = parser.add_argument
-    add("artifact", type=Path, metavar="ARTIFACT", help="an exported file")
     add("--prefill", type=flags.positive, metavar="N", help="prompt tokens (default: 256)")
     add("--decode", type=flags.positive, metavar="N", help="decode steps (default: 128)")
     add(
@@ -36,7 +35,7 @@ def run(args: Namespace) -> None:
     from nibblelm.verify.speed import benchmark
 
     report = benchmark(
-        args.artifact,
+        target.artifact(args.artifact, args),
         prefill=args.prefill,
         decode=args.decode,
         depths=args.depth,

@@ -1,9 +1,8 @@
 """Test that an exported file is intact, is computed right here, and is not gibberish."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from nibblelm.cli import flags
+from nibblelm.cli import flags, target
 from nibblelm.cli.output import print_json, table
 from nibblelm.errors import NibbleError
 
@@ -14,8 +13,8 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    target.add_artifact(parser)
     add = parser.add_argument
-    add("artifact", type=Path, metavar="ARTIFACT", help="an exported file")
     add(
         "--max-kl",
         type=flags.nats,
@@ -34,7 +33,7 @@ def run(args: Namespace) -> None:
     from nibblelm.verify.check import check_artifact
 
     report = check_artifact(
-        args.artifact,
+        target.artifact(args.artifact, args),
         max_kl=args.max_kl,
         max_probes=args.max_probes,
         checksums=not args.skip_checksums,

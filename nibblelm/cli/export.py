@@ -54,8 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     source = flags.model_source(args)
-    require_extra("exporting", "export", *EXPORT_EXTRA)
-    hide_library_notices()
+    prepare_to_export("exporting")
 
     from nibblelm.cli.summary import summary
     from nibblelm.export import export_model
@@ -79,8 +78,9 @@ def run(args: Namespace) -> None:
     print(f"\n{table([*summary(args.output_pte_path, manifest), verdict])}", file=sys.stderr)
 
 
-def hide_library_notices() -> None:
-    """What torch, torchao and ExecuTorch say about each other on every run. No user can mend it."""
+def prepare_to_export(what: str) -> None:
+    require_extra(what, "export", *EXPORT_EXTRA)
+    # Hide what torch, torchao and ExecuTorch say about each other. No user can mend it.
     logging.getLogger("torchao").setLevel(logging.ERROR)  # its CUDA kernels do not load on a CPU
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # torchao uses an old API
     warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)

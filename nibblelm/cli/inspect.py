@@ -2,9 +2,8 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from nibblelm.cli import flags
+from nibblelm.cli import flags, target
 from nibblelm.cli.output import print_json, table
 
 EXAMPLES = """\
@@ -14,7 +13,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("artifact", type=Path, metavar="ARTIFACT", help="an exported file")
+    target.add_artifact(parser)
     flags.add_json(parser, "the whole manifest")
 
 
@@ -24,13 +23,14 @@ def run(args: Namespace) -> None:
     from nibblelm.cli.summary import summary
     from nibblelm.runtime.artifact import Artifact
 
-    manifest = Artifact.open(args.artifact).manifest
+    path = target.artifact(args.artifact, args)
+    manifest = Artifact.open(path).manifest
     if args.json:
         print_json(asdict(manifest))
         return
     text = manifest.text
     rows = [
-        *summary(args.artifact, manifest),
+        *summary(path, manifest),
         ("Recipe", json.dumps(manifest.recipe)),
         ("Layers", str(len(manifest.cache))),
         ("Context", f"{manifest.default_context:,} by default, {manifest.max_context:,} at most"),

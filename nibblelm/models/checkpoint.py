@@ -11,7 +11,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.models import download, huggingface, llama2c
 from nibblelm.models.config import read_config
 from nibblelm.models.layout import Layout, Shape, StoredTensors
-from nibblelm.models.source import HUB_ALIASES, STORIES, ModelSource, find_alias
+from nibblelm.models.source import HUB_ALIASES, STORIES, STORIES_REPOSITORY, ModelSource, find_alias
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.text import read_huggingface_text, read_llama2c_text
 from nibblelm.models.weights import Head, Layer, Linear
@@ -107,7 +107,7 @@ def _open(source: ModelSource) -> Checkpoint:
         return _open_path(Path(source.model), source)
     if alias in STORIES:
         tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)
-        path = download.Repository(download.STORIES_REPOSITORY, source).require(f"{alias}.pt")
+        path = download.Repository(STORIES_REPOSITORY, source).require(f"{alias}.pt")
         return _open_llama2c(path, replace(source, tokenizer_path=tokenizer))
     repo_id = HUB_ALIASES[alias] if alias else source.model
     if "/" not in repo_id:

@@ -11,7 +11,6 @@ from nibblelm.errors import NibbleError
 from nibblelm.files import replacing
 from nibblelm.models.source import ALIASES, ModelSource
 
-STORIES_REPOSITORY = "karpathy/tinyllamas"
 STORIES_TOKENIZER_URL = "https://github.com/karpathy/llama2.c/raw/master/tokenizer.model"
 STORIES_TOKENIZER_SHA256 = "9e556afd44213b6bd1be2b850ebbbd98f5481437a8021afaf58ee7fb1818d347"
 
@@ -64,10 +63,10 @@ class Repository(ModelFiles):
 
     def missing(self, what: str) -> NibbleError:
         if not self._offline:
-            return super().missing(what)
+            return NibbleError(f"{self.name} has no {what} on Hugging Face.")
         return NibbleError(
             f"{what} of {self.name} is not in the cache, and Hugging Face cannot be reached. "
-            "Check the connection and HF_HUB_OFFLINE, or give a folder that holds the model."
+            "Check the connection and HF_HUB_OFFLINE, or give the path of a copy."
         )
 
     def _download(self, filename: str) -> Path | None:

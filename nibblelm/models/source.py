@@ -9,7 +9,21 @@ HUB_ALIASES = {
     "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 }
 STORIES = ("stories15M", "stories42M", "stories110M")
+STORIES_REPOSITORY = "karpathy/tinyllamas"
 ALIASES = (*HUB_ALIASES, *STORIES)
+
+# All that is read of a Hugging Face model, beside its weights. Cached exports are keyed on these.
+HUGGINGFACE_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,42 @@
+"""Fetch a model, or an exported file, from Hugging Face for later use."""
+
+from argparse import ArgumentParser, Namespace
+
+from nibblelm.cli import target
+from nibblelm.cli.extras import require_extra
+from nibblelm.errors import NibbleError
+from nibblelm.models.source import ModelSource
+from nibblelm.store import names
+
+EXAMPLES = """\
+  nibblelm download smollm2
+  nibblelm download hf:OWNER/REPO/model.pte
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="NAME", help="an alias, a Hugging Face id or hf:OWNER/REPO/FILE"
+    )
+    target.add_login(parser)
+    target.add_model_directory(parser)
+
+
+def run(args: Namespace) -> None:
+    from nibblelm.store.downloads import download_artifact
+
+    source = ModelSource(args.model, hf_token=args.hf_token, model_directory=args.model_directory)
+    origin = names.locate_model(source)
+    if not isinstance(origin, names.OnHub):
+        raise NibbleError(f"{origin} is a path on this machine, so there is nothing to download.")
+    if names.is_artifact(args.model):
+        from nibblelm.runtime.artifact import Artifact
+
+        Artifact.open(download_artifact(origin, source))
+    else:
+        require_extra("using a checkpoint", "export", "torch", "safetensors")
+
+        from nibblelm.models.checkpoint import open_checkpoint
+
+        open_checkpoint(source)  # fetches just what export reads, and refuses what it would
+    target.notify(f"{origin.name} is on this machine. `nibblelm where {args.model}` has its path.")

@@ -1,0 +1,41 @@
+"""Print the path of a downloaded model or file, or of a model's exports."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from nibblelm.cli import target
+from nibblelm.errors import NibbleError
+from nibblelm.store import names
+
+EXAMPLES = """\
+  nibblelm where smollm2
+  nibblelm where smollm2 --exports
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="NAME", help="a MODEL, or hf:OWNER/REPO/FILE")
+    add("--exports", action="store_true", help="print the files exported from it, one a line")
+    target.add_model_directory(parser)
+
+
+def run(args: Namespace) -> None:
+    from nibblelm.models.source import ModelSource
+    from nibblelm.store.downloads import find_download
+    from nibblelm.store.exports import exports_of
+
+    if args.exports:
+        exports = exports_of(names.full_name(names.locate(args.model)))
+        if not exports:
+            raise NibbleError(f"{args.model} has no export in the cache. Its first use makes one.")
+        print(*exports, sep="\n")
+        return
+    origin = names.locate_model(ModelSource(args.model))
+    if isinstance(origin, Path):
+        print(origin.resolve())
+        return
+    path = find_download(origin, args.model_directory)
+    if path is None:
+        raise NibbleError(f"{args.model} is not downloaded. Run `nibblelm download {args.model}`.")
+    print(path if path.is_dir() or names.is_artifact(args.model) else path.parent)

@@ -1,0 +1,210 @@
+"""Models that were exported on first use. Finding one again needs neither torch nor the network.
+
+    exports/MODEL-HASH/name                   the model's full name
+    exports/MODEL-HASH/SETTINGS-INPUTS.pte    hashes of what was asked for, and of the files read
+
+A new export replaces the one with the same settings, so a checkpoint in training leaves no trail.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from nibblelm.errors import NibbleError
+from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource
+from nibblelm.progress import Progress
+from nibblelm.quant.recipe import Recipe, parse_recipe
+from nibblelm.runtime.artifact import Artifact
+from nibblelm.store.downloads import find_download
+from nibblelm.store.names import OnHub, full_name, locate_model
+
+CALIBRATION_LIMIT = 500_000_000  # parameters; above it, a first reply would be too long a wait
+
+Notify = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class CachedExport:
+    """A model and the `export` command's flags for it."""
+
+    source: ModelSource
+    quantize: str | None = None
+    dtype: str | None = None
+    calibrate: str | None = None  # None leaves it to the model's size
+
+    @cached_property
+    def origin(self) -> OnHub | Path:
+        return locate_model(self.source)
+
+    def find(self, notify: Notify) -> Path | None:
+        """The export of these weights with this recipe, if it has been made."""
+        if artifact := self._open(self.calibrate or "auto"):
+            return artifact.path
+        artifact = None if self.calibrate else self._open("off")
+        if artifact and self._calibration(artifact.manifest.parameters, notify) == "off":
+            return artifact.path
+        return None
+
+    def make(self, notify: Notify, progress: Progress) -> Path:
+        """Download and export the model, unless another process does so first."""
+        from nibblelm.export import export_model
+        from nibblelm.models.checkpoint import open_checkpoint
+
+        with _exclusive(notify) as work:
+            shapes = open_checkpoint(self.source).spec.matrix_shapes().values()
+            if found := self.find(notify):
+                return found
+            calibrate = self._calibration(sum(rows * columns for rows, columns in shapes), notify)
+            name = full_name(self.origin)
+            # Named before the weights are read, so that a change meanwhile is seen next time.
+            settings = self._settings(calibrate)
+            path = _folder(name) / f"{settings}-{self._inputs(calibrate)}.pte"
+            notify(f"Exporting {name} into {cache_folder()}. Later runs will start from there.")
+            draft = work / "model.pte"
+            export_model(
+                self.source,
+                draft,
+                quantize=self.quantize,
+                dtype=self.dtype,
+                calibrate=calibrate,
+                progress=progress,
+            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (path.parent / "name").write_bytes(os.fsencode(name))
+            for stale in path.parent.glob(f"{settings}-*.pte"):
+                stale.unlink()
+            return draft.replace(path)
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        return parse_recipe(self.quantize, self.dtype)
+
+    def _calibration(self, parameters: int, notify: Notify) -> str:
+        recipe = self._recipe
+        schemes = (recipe.embedding, recipe.layers, recipe.head)
+        optional = any(scheme and scheme.bits == 4 for scheme in schemes) and not recipe.has_budget
+        if self.calibrate or not optional or parameters <= CALIBRATION_LIMIT:
+            return self.calibrate or "auto"
+        notify(
+            f"This model has over {CALIBRATION_LIMIT / 1e6:g}M parameters, so its export is "
+            "uncalibrated. `--calibrate auto` is slow once, and stays closer to the float model."
+        )
+        return "off"
+
+    def _open(self, calibrate: str) -> Artifact | None:
+        inputs = self._inputs(calibrate)
+        if self._checkpoint() is None and not self._given_files(calibrate):
+            inputs = "*"  # the download was deleted, which makes its export no worse
+        for path in _folder(full_name(self.origin)).glob(
+            f"{self._settings(calibrate)}-{inputs}.pte"
+        ):
+            try:
+                return Artifact.open(path)
+            except NibbleError:  # damaged, or of another format: make it again
+                continue
+        return None
+
+    def _settings(self, calibrate: str) -> str:
+        mode = calibrate if calibrate in ("auto", "off") else "file"
+        given = [str(path.resolve()) for path in self._given_files(calibrate)]
+        return _digest([self._recipe.as_json(), mode, given])
+
+    def _inputs(self, calibrate: str) -> str:
+        checkpoint, on_hub = self._checkpoint(), isinstance(self.origin, OnHub)
+        files = [] if checkpoint is None else _checkpoint_files(checkpoint)
+        return _digest(
+            [_stamp(path, on_hub) for path in files]
+            + [_stamp(path, on_hub=False) for path in self._given_files(calibrate)]
+        )
+
+    def _checkpoint(self) -> Path | None:
+        if isinstance(self.origin, Path):
+            return self.origin
+        return find_download(self.origin, self.source.model_directory)
+
+    def _given_files(self, calibrate: str) -> list[Path]:
+        text = None if calibrate in ("auto", "off") else Path(calibrate)
+        return [
+            path for path in (self.source.tokenizer_path, self.source.params_path, text) if path
+        ]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("NIBBLELM_CACHE") or user_cache_path("nibblelm")).absolute()
+
+
+def exports_of(name: str) -> list[Path]:
+    return sorted(_folder(name).glob("*.pte"))
+
+
+def exported_models() -> set[str]:
+    return {os.fsdecode(path.read_bytes()) for path in cache_folder().glob("exports/*/name")}
+
+
+def remove_exports(name: str, notify: Notify) -> int | None:
+    """Returns the bytes freed, or None if there was nothing."""
+    with _exclusive(notify):
+        if not _folder(name).exists():
+            return None
+        size = sum(path.stat().st_size for path in exports_of(name))
+        shutil.rmtree(_folder(name))
+        return size
+
+
+@contextmanager
+def _exclusive(notify: Notify) -> Iterator[Path]:
+    """Be the cache's only writer, and get an empty folder to work in.
+
+    All models share the lock and the folder, so the next writer clears what a killed one left.
+    """
+    from filelock import FileLock, Timeout
+
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    lock, work = FileLock(cache_folder() / ".nibblelm-lock"), cache_folder() / ".nibblelm-work"
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        notify("Waiting for another nibblelm to finish its export.")
+        lock.acquire()
+    try:
+        shutil.rmtree(work, ignore_errors=True)
+        work.mkdir()
+        yield work
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        lock.release()
+
+
+def _folder(name: str) -> Path:
+    return cache_folder() / "exports" / f"{Path(name).name[:48]}-{_digest(name)}"
+
+
+def _checkpoint_files(checkpoint: Path) -> list[Path]:
+    """Only what export reads: logs and saved chats may lie in the same folder."""
+    if checkpoint.is_dir():
+        files = [checkpoint / name for name in HUGGINGFACE_FILES]
+        files += sorted(checkpoint.glob("*.safetensors"))
+    else:
+        files = [checkpoint, checkpoint.with_name("tokenizer.model")]
+    return [path for path in files if path.is_file()]
+
+
+def _stamp(path: Path, on_hub: bool) -> list[object]:
+    """What changes when the file does, without reading gigabytes at every start."""
+    if on_hub and path.is_symlink():
+        return [path.name, path.readlink().name]  # the Hub's cache names a file by its hash
+    stat = path.stat()
+    # The time of the last status change also gives away a copy that kept its dates.
+    return [path.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
