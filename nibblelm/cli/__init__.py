@@ -19,6 +19,7 @@ from nibblelm.errors import NibbleError
 COMMANDS = (
     "export",
     "generate",
+    "chat",
     "batch",
     "check",
     "eval",

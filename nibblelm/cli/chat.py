@@ -1,0 +1,85 @@
+"""Talk with a model, on a terminal or through a pipe."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+from nibblelm.cli import flags, profile, target
+from nibblelm.cli.chat_input import piped_lines, typed_lines
+from nibblelm.errors import NibbleError
+
+if TYPE_CHECKING:
+    from nibblelm.cli.chat_session import ChatSession
+    from nibblelm.runtime.engine import Span
+
+EXAMPLES = """\
+  nibblelm chat smollm2
+  nibblelm chat smol.pte --system "Answer in one sentence." --prompt "Why is the sky blue?"
+  printf 'My name is Ada.\\nWhat is my name?\\n' | nibblelm chat smol.pte --json
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="the system prompt (default: the template's own)")
+    add("--prompt", metavar="TEXT", help="answer this one message and exit")
+    add("--amnesia", action="store_true", help="answer each message without the earlier turns")
+    add("--trace-cache", action="store_true", help="print the positions that each step writes")
+    flags.add_json(parser, "each reply")
+    profile.add_flag(parser)
+    flags.add_template(parser)
+    flags.add_sampling(parser)
+    target.add_arguments(parser)
+
+
+def run(args: Namespace) -> None:
+    from nibblelm.cli.chat_session import COMMANDS, ChatSession, note
+    from nibblelm.runtime.conversation import Conversation
+
+    options = flags.sampling_options(args) | flags.template_options(args)
+    model = target.load(args)
+    conversation = Conversation(model, args.system, amnesia=args.amnesia, **options)
+    session = ChatSession(model, conversation, args.json)
+    # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))
+    tracing = model.watch(print_spans) if args.trace_cache else nullcontext()
+    with profile.reporting(args, model), tracing:
+        if args.prompt is not None:
+            session.reply(args.prompt)
+        elif sys.stdin.isatty():
+            note(f"Chatting with {model.manifest.model}. /help lists the commands, /bye leaves.\n")
+            converse(session, typed_lines(usage.split()[0] for usage in COMMANDS), is_typed=True)
+        elif failures := converse(session, piped_lines(), is_typed=False):
+            raise NibbleError(f"{failures:,} of the lines failed, as reported above.")
+
+
+def converse(session: ChatSession, lines: Iterable[str], is_typed: bool) -> int:
+    """Handle each line, going on after one that fails. Returns how many did."""
+    failures = 0
+    was_interrupted = False
+    for line in lines:
+        try:
+            session.handle(line)
+            was_interrupted = False
+        except KeyboardInterrupt:
+            if was_interrupted and not is_typed:  # a pipe has no prompt at which to leave
+                raise
+            was_interrupted = True
+            print("Interrupted.", file=sys.stderr)
+        except NibbleError as error:
+            failures += 1
+            print(f"nibblelm: {error}", file=sys.stderr)
+        if session.has_ended:
+            break
+    return failures
+
+
+def print_spans(spans: list[Span]) -> None:
+    for reused, start, end in spans:
+        found = f"0-{reused - 1}" if reused else "none"
+        print(f"[cache: reused {found}, wrote {start}-{end - 1}]", file=sys.stderr)

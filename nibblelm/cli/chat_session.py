@@ -1,0 +1,136 @@
+"""What a chat does with each line: run a /command, or print the model's reply."""
+
+import os
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from nibblelm.cli.output import megabytes, print_json, table
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.completion import Completion, Part
+from nibblelm.runtime.conversation import Conversation
+from nibblelm.runtime.model import Model
+from nibblelm.runtime.transcript import load_transcript, save_transcript
+
+COMMANDS = {
+    "/undo": "take back the last turn",
+    "/reset": "forget every turn, and keep the system prompt",
+    "/save FILE": "write the chat to a file",
+    "/load FILE": "continue a saved chat in place of this one",
+    "/stats": "show the context in use, and the last reply's speed",
+    "/help": "show this list",
+    "/bye": "leave; so does Ctrl-D",
+}
+KEYS = {"Alt-Enter": "start a new line", "Ctrl-C": "end the reply"}
+
+_COMMAND = re.compile(r"(/[A-Za-z]+)(?: +(.*))?")  # so "/usr/bin" is a message
+
+
+class ChatSession:
+    def __init__(self, model: Model, conversation: Conversation, as_json: bool) -> None:
+        self.has_ended = False
+        self._model = model
+        self._conversation = conversation
+        self._as_json = as_json
+        self._last: Completion | None = None
+        self._is_reasoning = False
+
+    def handle(self, line: str) -> None:
+        if command := _COMMAND.fullmatch(line.rstrip()):
+            try:
+                self._run_command(command[1].lower(), command[2])
+            except OSError as error:  # a full disk or a mistyped name must not end the chat
+                raise NibbleError(f"{command[2]}: {error.strerror}") from None
+        elif line.strip():
+            self.reply(line)
+
+    def reply(self, text: str) -> None:
+        self._last, self._is_reasoning = None, False
+        try:
+            done = self._conversation.answer(text, self._print_part, _report_drop)
+        except KeyboardInterrupt:
+            self._end_line()
+            raise
+        self._last = done
+        self._end_line()
+        if self._as_json:
+            print_json(asdict(done))
+        if done.finish_reason == "length":
+            is_full = done.prompt_tokens + len(done.token_ids) == self._model.context
+            note(f"The reply was cut short by {'--context' if is_full else '--max-new-tokens'}.")
+
+    def _print_part(self, part: Part) -> None:
+        if self._as_json:
+            return
+        if part.is_reasoning != self._is_reasoning:
+            self._is_reasoning = part.is_reasoning
+            note("Thinking:" if part.is_reasoning else "\n")
+        print(part.text, end="", flush=True, file=sys.stderr if part.is_reasoning else sys.stdout)
+
+    def _end_line(self) -> None:
+        if not self._as_json:
+            print(flush=True)
+
+    def _run_command(self, name: str, argument: str | None) -> None:
+        conversation = self._conversation
+        match name, argument:
+            case "/bye" | "/exit" | "/quit", None:
+                self.has_ended = True
+            case "/undo", None:
+                self._last = None
+                note("Took back the last turn." if conversation.undo() else "Nothing to undo.")
+            case "/reset", None:
+                self._last = None
+                conversation.reset()
+                note("Started afresh.")
+            case "/save", str(file):
+                save_transcript(conversation.transcript, path := _path(file))
+                note(f"Saved {_turns(len(conversation.transcript.turns))} to {path}.")
+            case "/load", str(file):
+                conversation.restore(load_transcript(path := _path(file)))
+                self._last = None
+                note(f"Loaded {_turns(len(conversation.transcript.turns))} from {path}.")
+            case "/stats", None:
+                note(table(self._figures()))
+            case "/help", None:
+                note(table((COMMANDS | KEYS).items()))
+            case _:
+                usage = next((usage for usage in COMMANDS if usage.split()[0] == name), None)
+                problem = f"Usage: {usage}." if usage else f"{name} is not a command; see /help."
+                raise NibbleError(f"{problem} To send it as a message, put a space in front.")
+
+    def _figures(self) -> list[tuple[str, str]]:
+        from nibblelm.verify import speed
+
+        turns, dropped = len(self._conversation.transcript.turns), self._conversation.dropped_turns
+        rows = [("Turns", f"{turns:,}" + (f", of which {dropped:,} dropped" if dropped else ""))]
+        if (last := self._last) is None:
+            rows.append(("Context", f"room for {self._model.context:,} tokens"))
+        else:
+            used = last.prompt_tokens + len(last.token_ids)
+            rows += [
+                ("Context", f"{used:,} of {self._model.context:,} tokens"),
+                ("Prompt", f"{last.prompt_tokens:,} tokens, {last.cached_tokens:,} from the cache"),
+                ("First token", f"{last.timings.first_token_seconds * 1e3:,.1f} ms"),
+            ]
+            if (decode := speed.decode_rate([last])).tokens:
+                rows.append(("Decode", str(decode)))
+        return [*rows, ("Peak memory", megabytes(speed.peak_memory()))]
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _report_drop(count: int) -> None:
+    note(f"The context is full: dropped the oldest {_turns(count)}. The system prompt stays.")
+
+
+def _turns(count: int) -> str:
+    return "1 turn" if count == 1 else f"{count:,} turns"
+
+
+def _path(text: str) -> Path:
+    """The rest of the line, with or without quotes around it."""
+    return Path(os.path.expanduser(text.strip("'\"")))  # noqa: PTH111 (Path's raises on ~typo)
