@@ -94,9 +94,9 @@ def test_a_reply_in_unusual_tokens_is_read_again_from_the_first_that_differs(ans
     model = answering("the little", *" girl")
     chat = Conversation(model)
     first = chat.answer("Hello")
-    same = model.tokenize("the little")
-    assert first.token_ids != model.tokenize(first.text)
-    assert chat.answer("why").cached_tokens == first.prompt_tokens + len(same)
+    pairs = zip(first.token_ids, model.tokenize(first.text), strict=False)
+    same = [sampled == usual for sampled, usual in pairs].index(False)
+    assert chat.answer("why").cached_tokens == first.prompt_tokens + same
 
 
 def test_an_interrupted_reply_is_kept_as_far_as_it_came(answering):
@@ -157,9 +157,10 @@ def test_the_defaults_are_the_models_own_to_the_end_of_the_context(model):
 def test_smollm2_recalls_a_word_as_the_float_model_does(smol_artifact):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    told, asked = 'Remember this word: "berryjuice".', "What word did I ask you to remember?"
+    # Even in float, a model this small answers some other wordings with an apology.
+    told, asked = "Remember the word berryjuice.", "What was the word?"
     model = nibblelm.load(smol_artifact)
-    chat = Conversation(model, temperature=0, max_new_tokens=48)
+    chat = Conversation(model, temperature=0, max_new_tokens=24)
     first, second = chat.answer(told), chat.answer(asked)
     assert "berryjuice" in second.text.lower()
     # The last token of a reply that is cut short has not been run.
@@ -172,5 +173,5 @@ def test_smollm2_recalls_a_word_as_the_float_model_does(smol_artifact):
     inputs = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
     assert inputs.input_ids[0].tolist() == model.prompt_ids(prompt)
     reference = AutoModelForCausalLM.from_pretrained(SMOL, dtype="float32")
-    ids = reference.generate(**inputs, do_sample=False, max_new_tokens=20)
+    ids = reference.generate(**inputs, do_sample=False, max_new_tokens=24)
     assert "berryjuice" in tokenizer.decode(ids[0, second.prompt_tokens :]).lower()
