@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants, errors
 
 from nibblelm.models.source import STORIES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
@@ -13,7 +14,7 @@ def find_download(origin: OnHub, cache: Path | None) -> Path | None:
     """The file, or a whole model's folder, as it was last downloaded. Asks no server."""
     try:
         found = hub.try_to_load_from_cache(origin.repo_id, origin.filename or "config.json", cache)
-    except hub.errors.HFValidationError:
+    except errors.HFValidationError:
         return None
     if not isinstance(found, str):
         return None
@@ -72,16 +73,16 @@ def remove_download(origin: OnHub, cache: Path | None) -> int | None:
     return plan.expected_freed_size
 
 
-def _scan(cache: Path | None) -> "hub.HFCacheInfo":
+def _scan(cache: Path | None) -> hub.HFCacheInfo:
     """The cache's model repositories: a dataset may have the same id as one."""
-    folder = cache or Path(hub.constants.HF_HUB_CACHE)
+    folder = cache or Path(constants.HF_HUB_CACHE)
     if not folder.is_dir():
         return hub.HFCacheInfo(0, frozenset(), frozenset(), [])
     found = hub.scan_cache_dir(folder)
     return replace(found, repos=frozenset(r for r in found.repos if r.repo_type == "model"))
 
 
-def _files(repo: "hub.CachedRepoInfo") -> "list[tuple[str, hub.CachedFileInfo]]":
+def _files(repo: hub.CachedRepoInfo) -> list[tuple[str, hub.CachedFileInfo]]:
     return [
         (file.file_path.relative_to(revision.snapshot_path).as_posix(), file)
         for revision in repo.revisions

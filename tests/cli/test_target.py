@@ -344,3 +344,8 @@ def test_remove_never_deletes_what_is_the_users(cli, folder, exported, tiny_arti
     for name in (folder, mine, folder / "..", "smollm2"):
         cli("remove", name, "--model-directory", folder).assert_refused("nothing else")
     assert sorted(folder.iterdir()) == files
+
+
+def test_list_runs_without_torch_on_a_fresh_machine(cli_process):
+    status, out, _ = cli_process("list", without=("torch",))
+    assert (status, "smollm2-360m" in out, "MB" in out) == (0, True, False)
