@@ -40,7 +40,8 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise NibbleError(f"The constraint could not be followed: {self._matcher.get_error()}")
-        np.putmask(logits, np.unpackbits(~bits, count=len(logits), bitorder="little"), -np.inf)
+        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
+        np.putmask(logits, forbidden, -np.inf)
 
 
 class ConstraintCompiler:
