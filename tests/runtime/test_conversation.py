@@ -154,12 +154,13 @@ def test_the_defaults_are_the_models_own_to_the_end_of_the_context(model):
 
 
 @pytest.mark.real_model
-def test_smollm2_recalls_a_word_as_the_float_model_does(smol_artifact):
+def test_smollm2_recalls_a_word_as_the_float_model_does(export):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # Even in float, a model this small answers some other wordings with an apology.
     told, asked = "Remember the word berryjuice.", "What was the word?"
-    model = nibblelm.load(smol_artifact)
+    # Uncalibrated int4 gets the word wrong, and calibrating takes minutes.
+    model = nibblelm.load(export(SMOL, quantize="int8"))
     chat = Conversation(model, temperature=0, max_new_tokens=24)
     first, second = chat.answer(told), chat.answer(asked)
     assert "berryjuice" in second.text.lower()
