@@ -15,13 +15,12 @@ import msgspec
 from nibblelm.batch.source import Format, Line
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.runtime.completion import Completion
-from nibblelm.runtime.many import complete_in_order
+from nibblelm.runtime.many import BATCH_SIZE, Job
 from nibblelm.runtime.model import Model
 from nibblelm.runtime.prompts import Prompt, is_chat
 
 Row = dict[str, Any]
 Result = dict[str, Any]
-Job = tuple[Prompt, dict[str, Any]]
 
 CONSTRAINTS = frozenset({"json_schema", "regex"})
 
@@ -47,7 +46,7 @@ class Settings:
 
 
 def answer_lines(
-    model: Model, lines: Iterable[Line], settings: Settings, batch_size: int = 32
+    model: Model, lines: Iterable[Line], settings: Settings, batch_size: int = BATCH_SIZE
 ) -> Iterator[Result]:
     """One result for each line, in order. A bad row's holds an error, and the rest go on."""
     started: deque[tuple[Line, Any]] = deque()  # with their ids
@@ -64,7 +63,7 @@ def answer_lines(
             started.append((line, row.get("id")))
             yield job
 
-    for outcome in complete_in_order(model, jobs(), batch_size=batch_size):
+    for outcome in model.generate_each(jobs(), batch_size=batch_size):
         line, row_id = started.popleft()
         yield {"index": line.row, "id": row_id, **_fields(outcome, line)}
 

@@ -33,6 +33,7 @@ COMMANDS = (
 
 DESCRIPTION = "Quantize a language model to one small file, and run it fast on a CPU."
 EXAMPLES = """\
+  nibblelm chat smollm2
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
   nibblelm generate smol.pte --prompt "The capital of France is"
 """

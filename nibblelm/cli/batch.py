@@ -28,11 +28,11 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    target.add_arguments(parser)
+    model = target.add_arguments(parser)
     add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="JSON Lines, or a prompt a line; - is stdin")
+    file = add("file", type=Path, metavar="FILE", help="JSON Lines, or a prompt a line; - is stdin")
     # Left to itself, argparse takes TARGET for FILE when a flag stands between the two.
-    for positional in parser._get_positional_actions():
+    for positional in (model, file):
         positional.nargs, positional.required = None, False
     add("--format", choices=["jsonl", "text"], help="default: by FILE's name or first row")
     add("--output", type=Path, metavar="FILE", help="where the results go (default: stdout)")
@@ -88,7 +88,8 @@ def check_output(args: Namespace) -> None:
         if args.resume:
             raise flags.UsageError("--resume needs --output, the file to continue")
     elif args.output.is_file():
-        for path in map(Path, filter(None, (args.file, args.pte_path, args.model))):
+        inputs = (args.file, args.pte_path, args.model, args.checkpoint_path, args.chat_template)
+        for path in map(Path, filter(None, inputs)):
             if path.exists() and path.samefile(args.output):
                 raise flags.UsageError(f"--output would overwrite {path}, which this run reads")
 

@@ -44,11 +44,10 @@ def run(args: Namespace) -> None:
     options = flags.sampling_options(args) | flags.template_options(args)
     model = target.load(args)
     conversation = Conversation(model, args.system, amnesia=args.amnesia, **options)
-    session = ChatSession(model, conversation, args.json)
+    session = ChatSession(model, conversation, args.json, lambda: profile.reporting(args, model))
     # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))
-    tracing = model.watch(print_spans) if args.trace_cache else nullcontext()
-    with profile.reporting(args, model), tracing:
+    with model.watch(print_spans) if args.trace_cache else nullcontext():
         if args.prompt is not None:
             session.reply(args.prompt)
         elif sys.stdin.isatty():

@@ -3,6 +3,8 @@
 import os
 import re
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -28,11 +30,18 @@ _COMMAND = re.compile(r"(/[A-Za-z]+)(?: +(.*))?")  # so "/usr/bin" is a message
 
 
 class ChatSession:
-    def __init__(self, model: Model, conversation: Conversation, as_json: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        conversation: Conversation,
+        as_json: bool,
+        profiling: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.has_ended = False
         self._model = model
         self._conversation = conversation
         self._as_json = as_json
+        self._profiling = profiling  # entered for each reply, which leaves out the time to type
         self._last: Completion | None = None
         self._is_reasoning = False
 
@@ -47,13 +56,14 @@ class ChatSession:
 
     def reply(self, text: str) -> None:
         self._last, self._is_reasoning = None, False
-        try:
-            done = self._conversation.answer(text, self._print_part, _report_drop)
-        except KeyboardInterrupt:
+        with self._profiling():
+            try:
+                done = self._conversation.answer(text, self._print_part, _report_drop)
+            except KeyboardInterrupt:
+                self._end_line()
+                raise
+            self._last = done
             self._end_line()
-            raise
-        self._last = done
-        self._end_line()
         if self._as_json:
             print_json(asdict(done))
         if done.finish_reason == "length":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
 EXPORT_FLAGS = ("quantize", "dtype", "calibrate")
 
 
-def add_arguments(parser: ArgumentParser) -> None:
-    """What to run, and with how many threads and how much memory."""
+def add_arguments(parser: ArgumentParser) -> Action:
+    """What to run, and with how many threads and how much memory. Returns TARGET's action."""
     add = parser.add_argument
-    add(
+    positional = add(
         "model",
         nargs="?",
         metavar="TARGET",
@@ -39,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--dtype", help="for what stays in float (default: the checkpoint's)")
     add("--calibrate", metavar="auto|off|FILE", help="default: auto, but off above 500M parameters")
     flags.add_source(parser, "Beside an exported file, no checkpoint is downloaded or opened.")
+    return positional
 
 
 def add_artifact(parser: ArgumentParser) -> None:

@@ -13,7 +13,6 @@ from nibblelm.export.openers import QUESTIONS, TEXTS
 from nibblelm.files import read_json_lines, read_text
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.progress import Progress
-from nibblelm.runtime.many import complete_in_order
 from nibblelm.runtime.model import load
 from nibblelm.runtime.prompts import Prompt, PromptEncoder
 from nibblelm.runtime.tokenizer import open_tokenizer
@@ -42,7 +41,7 @@ def sample_tokens(checkpoint: Checkpoint, artifact: Path, progress: Progress) ->
     prompts = [openers[seed % len(openers)][: length // 2] for seed in range(SEQUENCES)]
     jobs = ((prompt, {**SAMPLING, "seed": seed}) for seed, prompt in enumerate(prompts))
     model = load(artifact, context=length, cache_size=CACHE_MB)
-    results = complete_in_order(model, jobs, batch_size=16)
+    results = model.generate_each(jobs, batch_size=16)
 
     sequences = []
     for index in progress(SEQUENCES, "Sampling calibration text"):

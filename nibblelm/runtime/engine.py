@@ -43,7 +43,8 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Queue a request. To cancel it, set its `finished`."""
-        self._scheduler.add(request)
+        if not request.finished:  # or it would stay queued until some other request runs a step
+            self._scheduler.add(request)
 
     def clear_cache(self) -> None:
         self._clear_asked = True

@@ -1,18 +1,14 @@
 """Many prompts through one engine, with their results in order."""
 
-from __future__ import annotations
-
-from collections.abc import Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any
 
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.completion import Completion
+from nibblelm.runtime.engine import Engine
 from nibblelm.runtime.options import check_integer
 from nibblelm.runtime.prompts import Prompt
 from nibblelm.runtime.reply import Reply
-
-if TYPE_CHECKING:
-    from nibblelm.runtime.model import Model
 
 BATCH_SIZE = 32
 MAX_WAITING = 1024  # results that may pile up behind a long reply
@@ -21,7 +17,10 @@ Job = tuple[Prompt, Mapping[str, Any]]  # a prompt and its options
 
 
 def complete_in_order(
-    model: Model, jobs: Iterable[Job | NibbleError], batch_size: int = BATCH_SIZE
+    engine: Engine,
+    make_reply: Callable[[Prompt, Mapping[str, Any]], Reply],
+    jobs: Iterable[Job | NibbleError],
+    batch_size: int,
 ) -> Generator[Completion | NibbleError, None, None]:
     """A job is read only when there is room for it. One that fails has its error for a result."""
     check_integer("batch_size", batch_size, least=1)
@@ -34,10 +33,11 @@ def complete_in_order(
             index, job = next(unread, (-1, None))
             if job is None:
                 return
+            if isinstance(job, NibbleError):
+                results[index] = job
+                continue
             try:
-                if isinstance(job, NibbleError):
-                    raise job
-                running[index] = model._reply(*job)
+                running[index] = make_reply(*job)
                 running[index].start()
             except NibbleError as error:
                 results[index] = error
@@ -63,7 +63,7 @@ def complete_in_order(
                 due += 1
             start_jobs()
             if running:
-                model._engine.run_until(lambda: any(map(Reply.has_news, running.values())))
+                engine.run_until(lambda: any(map(Reply.has_news, running.values())))
                 collect_results()
     finally:
         for reply in running.values():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +20,7 @@ from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.completion import Completion, Stream
 from nibblelm.runtime.engine import Engine, Span
 from nibblelm.runtime.manifest import Manifest
-from nibblelm.runtime.many import BATCH_SIZE, complete_in_order
+from nibblelm.runtime.many import BATCH_SIZE, Job, complete_in_order
 from nibblelm.runtime.options import Options, check_integer
 from nibblelm.runtime.profile import Profile, measuring
 from nibblelm.runtime.program import Program
@@ -82,11 +82,17 @@ class Model:
             raise NibbleError("generate_many takes a list of prompts, not one string.")
         Options.from_keywords(options)
         jobs = ((prompt, options) for prompt in prompts)
-        with closing(complete_in_order(self, jobs, batch_size)) as results:
+        with closing(self.generate_each(jobs, batch_size=batch_size)) as results:
             for result in results:
                 if isinstance(result, NibbleError):
                     raise result
                 yield result
+
+    def generate_each(
+        self, jobs: Iterable[Job | NibbleError], *, batch_size: int = BATCH_SIZE
+    ) -> Generator[Completion | NibbleError, None, None]:
+        """As `generate_many`, for (prompt, options) pairs. Errors are yielded, not raised."""
+        return complete_in_order(self._engine, self._reply, jobs, batch_size)
 
     def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.

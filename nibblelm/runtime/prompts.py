@@ -40,7 +40,10 @@ class PromptEncoder:
         `template_args` are further variables for the chat template, such as `tools`.
         """
         if is_chat(prompt):
-            return self.check_ids(self._encode_messages(prompt, template_args or {}), reserve=1)
+            try:
+                return self.check_ids(self._encode_messages(prompt, template_args or {}), reserve=1)
+            except RecursionError:
+                raise NibbleError("A message or template argument is nested too deeply.") from None
         if template_args:
             raise NibbleError("Template arguments need messages: a raw prompt has no template.")
         if isinstance(prompt, str):

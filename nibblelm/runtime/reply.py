@@ -53,7 +53,7 @@ class Reply:
             self._add(*self._splitter.push(self._detokenizer.push(token)))
             if stopped := self._stops.stopped:
                 break
-        if request.error and not stopped:
+        if finished and request.error and not stopped:
             raise request.error
         if stopped or finished:
             self._finish(stopped)

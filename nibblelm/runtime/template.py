@@ -28,7 +28,7 @@ class ChatTemplate:
         try:
             self._template = environment.from_string(source, globals=names)
         except TemplateError as error:
-            raise NibbleError(f"The model's chat template is not valid Jinja: {error}") from error
+            raise NibbleError(f"The chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
         # While the template runs, a quoted control token, or the start of one, is these digits
         # and then its number.

@@ -147,6 +147,11 @@ def test_sigterm_or_a_second_ctrl_c_ends_a_piped_chat(chat, signalling, signals)
     assert done.status and not done.out
 
 
+def test_each_reply_has_its_own_profile(chat):
+    done = chat("Hello\n/stats\nwhy\n", "--profile")
+    assert (done.status, done.err.count("Profile"), done.err.count("sampling")) == (0, 2, 2)
+
+
 def test_the_editor_keeps_a_paste_whole(capfd):
     paste, alt_enter, ctrl_c, ctrl_d = "\x1b[200~a\r\nb\x1b[201~", "\x1b\r", "\3", "\4"
     with create_pipe_input() as keys, create_app_session(input=keys):

@@ -1,3 +1,4 @@
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -8,7 +9,6 @@ import pytest
 import nibblelm
 from nibblelm import NibbleError
 from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.many import complete_in_order
 from nibblelm.runtime.tokenizer import open_tokenizer
 
 
@@ -30,10 +30,23 @@ def test_prompts_are_read_only_as_they_are_needed(model):
 
 def test_a_bad_job_has_its_error_in_its_place(model):
     jobs = [("a", {}), ("", {}), NibbleError("mine"), ("b", {"top_k": -1}), ("c", {})]
-    failed = [isinstance(result, NibbleError) for result in complete_in_order(model, jobs, 2)]
+    results = model.generate_each(jobs, batch_size=2)
+    failed = [isinstance(result, NibbleError) for result in results]
     assert failed == [False, True, True, True, False]
     with pytest.raises(NibbleError, match="empty"):
         list(model.generate_many(["a", ""]))
+
+
+def test_replies_that_need_no_step_are_not_kept(model):
+    list(model.generate_many(["a"] * 50, max_new_tokens=0))
+    assert not model._engine._scheduler._queue
+
+
+def test_a_message_nested_too_deeply_fails_alone(model):
+    nested = json.loads("[" * 700 + "]" * 700)
+    jobs = [([{"role": "user", "content": "a", "extra": nested}], {}), ("b", {})]
+    first, second = model.generate_each(jobs)
+    assert "nested" in str(first) and second.token_ids
 
 
 def test_a_shared_system_prompt_is_prefilled_once(model):
@@ -76,7 +89,7 @@ def test_every_result_is_that_of_a_solo_run_on_a_cold_cache(tiny_artifact, model
         stream.close()
 
     with ThreadPoolExecutor(4) as pool:
-        batch = pool.submit(lambda: list(complete_in_order(busy, jobs[:12], 1 + seed)))
+        batch = pool.submit(lambda: list(busy.generate_each(jobs[:12], batch_size=1 + seed)))
         singles, cancelled = [], []
         for (prompt, options), each in zip(jobs[12:], abandoned, strict=True):
             singles.append(pool.submit(busy.generate, prompt, **options))
