@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 FEATURES = frozenset(
     {
         "backend:fused",
+        "backend:xnnpack",
         "cache:attention",
         *(f"encoding:{name}" for name in ("int4", "int8", "fp32", "fp16", "bf16")),
         *(f"operator:{name}_v1" for name in ("embedding", "rope", "linear", "attention")),
