@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter
@@ -27,7 +28,7 @@ class Page:
         best, most = self, 0
         # In sorted order, the longest common prefix is with a neighbour.
         for child in self.children[max(at - 1, 0) : at + 1]:
-            if (shared := _common_length(child.tokens, tokens)) > most:
+            if (shared := common_length(child.tokens, tokens)) > most:
                 best, most = child, shared
         return best, most
 
@@ -102,7 +103,7 @@ class PageCache:
         self._free.append(page.index)
 
 
-def _common_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     if first == second:
         return len(first)
     return sum(takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))

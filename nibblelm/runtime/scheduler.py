@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from nibblelm.runtime.cache import Page, PageCache
+from nibblelm.runtime.cache import Page, PageCache, common_length
 from nibblelm.runtime.program import Step
+
+# For fewer shared tokens than this, a sequence would rather compute them than wait a step.
+_WORTH_WAITING = 4
 
 
 class Sequence:
@@ -109,15 +112,20 @@ class Scheduler(Generic[S]):
         needed = -(-len(sequence.tokens) // self._page_tokens)
         if needed - sum(page.users > 0 for page in shared) > self._cache.available:
             return False
-        if self._will_be_cached(sequence, (len(shared) + 1) * self._page_tokens):
-            return False
+        source = pages[-1].index if pages else None
+        peer, common = self._closest_peer(sequence, len(shared) * self._page_tokens)
+        if peer is not None and common > length:
+            if peer.computed >= common:  # in a page that it is still filling
+                source, length = peer.page_table[len(shared)], common
+            elif common - length >= _WORTH_WAITING or common % self._page_tokens == 0:
+                return False
         for page in shared:
             self._cache.hold(page)
         sequence.pages = shared + [self._cache.allocate() for _ in range(needed - len(shared))]
         sequence.page_table = [page.index for page in sequence.pages]
-        if length % self._page_tokens:
+        if source is not None and length % self._page_tokens:
             # The source may have just been evicted, but nothing has overwritten it yet.
-            source, target = pages[-1].index, sequence.page_table[len(shared)]
+            target = sequence.page_table[len(shared)]
             if source != target:
                 self._copy_page(source, target)
         sequence.computed = length
@@ -125,13 +133,16 @@ class Scheduler(Generic[S]):
         self._running += 1
         return True
 
-    def _will_be_cached(self, sequence: S, length: int) -> bool:
-        """Whether a running sequence is about to compute these first tokens anyway."""
-        prefix = sequence.tokens[:length]
-        return length <= sequence.first_wanted and any(
-            other.computed < length and other.tokens[:length] == prefix
-            for other in self._queue[: self._running]
-        )
+    def _closest_peer(self, sequence: S, start: int) -> tuple[S | None, int]:
+        """The running sequence that agrees furthest into the page at `start`, and how far."""
+        end = min(start + self._page_tokens, sequence.first_wanted)
+        prefix, page = sequence.tokens[:start], sequence.tokens[start:end]
+        closest, most = None, 0
+        for peer in self._queue[: self._running]:
+            common = common_length(peer.tokens[start:end], page)
+            if common > most and peer.tokens[:start] == prefix:
+                closest, most = peer, common
+        return closest, start + most
 
     def _grow(self, sequence: S, length: int) -> bool:
         """Find pages for `length` tokens. False if the sequence had to give way itself."""

@@ -49,8 +49,9 @@ def test_a_message_nested_too_deeply_fails_alone(model):
     assert "nested" in str(first) and second.token_ids
 
 
-def test_a_shared_system_prompt_is_prefilled_once(model):
-    system, written = list(range(3, 99)), []
+@pytest.mark.parametrize("length", [9, 32, 73, 96])
+def test_a_shared_system_prompt_is_prefilled_once(model, length):
+    system, written = list(range(3, 3 + length)), []
     with model.watch(written.extend):
         list(model.generate_many([[*system, 100 + n] for n in range(20)], max_new_tokens=1))
     assert sum(span.end - span.start for span in written) == len(system) + 20
