@@ -5,13 +5,32 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 namespace nibble {
 
 extern const Tiles kPortableTiles, kAvx2Tiles, kAvxVnniTiles, kAvx512VnniTiles;
+extern const Tiles kNeonTiles, kNeonDotprodTiles, kNeonI8mmTiles;
 
 namespace {
+
+#if defined(__aarch64__) && defined(__APPLE__)
+bool has_feature(const char* name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+}
+bool has_dotprod() { return has_feature("hw.optional.arm.FEAT_DotProd"); }
+bool has_i8mm() { return has_feature("hw.optional.arm.FEAT_I8MM"); }
+#elif defined(__aarch64__)
+// HWCAP_ASIMDDP and HWCAP2_I8MM, which older headers lack.
+bool has_dotprod() { return getauxval(AT_HWCAP) & 1 << 20; }
+bool has_i8mm() { return getauxval(AT_HWCAP2) & 1 << 13; }
+#endif
 
 std::vector<const Tiles*> detect_tiles() {
   std::vector<const Tiles*> found;
@@ -27,6 +46,10 @@ std::vector<const Tiles*> detect_tiles() {
   if (avx2 && avx512) found.push_back(&kAvx512VnniTiles);
   if (avx2 && avx_vnni) found.push_back(&kAvxVnniTiles);
   if (avx2) found.push_back(&kAvx2Tiles);
+#elif defined(__aarch64__)
+  if (has_dotprod() && has_i8mm()) found.push_back(&kNeonI8mmTiles);
+  if (has_dotprod()) found.push_back(&kNeonDotprodTiles);
+  found.push_back(&kNeonTiles);
 #endif
   found.push_back(&kPortableTiles);
   return found;

@@ -1,0 +1,40 @@
+# The kernels and their checked operators, which know neither ExecuTorch nor Python.
+
+find_package(Threads REQUIRED)
+
+add_library(nibblelm_kernels STATIC
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/attention.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/linear.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/sample.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/thread_pool.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/tiles.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/operators/operators.cpp)
+target_include_directories(nibblelm_kernels PUBLIC ${CMAKE_CURRENT_LIST_DIR})
+target_compile_features(nibblelm_kernels PUBLIC cxx_std_17)
+target_link_libraries(nibblelm_kernels PUBLIC Threads::Threads)
+# A compiler free to fuse multiply-adds would fuse them differently in each shape of tile.
+target_compile_options(nibblelm_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+# Only these files get an instruction set's flags, and they run only on a CPU that has it.
+function(add_tiles name)
+  set(source ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/kernels/tiles/${name}.cpp)
+  target_sources(nibblelm_kernels PRIVATE ${source})
+  set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+add_tiles(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  add_tiles(avx2 ${avx2})
+  add_tiles(avx_vnni ${avx2} -mavxvnni)
+  add_tiles(avx512_vnni ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_tiles(neon)
+  add_tiles(neon_dotprod -march=armv8.2-a+dotprod)
+  add_tiles(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+endif()
+
+add_executable(compare_tiles EXCLUDE_FROM_ALL
+  ${CMAKE_CURRENT_LIST_DIR}/../tests/native/compare_tiles.cpp)
+target_link_libraries(compare_tiles PRIVATE nibblelm_kernels)
+target_compile_options(compare_tiles PRIVATE -Wall -Wextra)

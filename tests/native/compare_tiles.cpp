@@ -1,0 +1,231 @@
+// Holds every set of tiles that this CPU runs to the portable one, on seeded random shapes, and
+// checks that no output depends on those computed beside it. It needs only the kernels, so it runs
+// in seconds under an emulator. Exits with 1 on a difference.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <limits>
+#include <random>
+#include <string>
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+
+namespace nibble {
+namespace {
+
+using Floats = std::vector<float>;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kSeeds = 60;
+
+// Sets differ only in fusing multiply-adds and in the order of sums. Relative to the largest value.
+constexpr float kTolerance = 2e-5f;
+
+class Random {
+ public:
+  explicit Random(int seed) : engine_(seed) {}
+
+  int between(int least, int most) { return least + engine_() % (most - least + 1); }
+  float real(float bound) { return bound * (engine_() * 0x1p-31f - 1); }
+
+  Floats reals(size_t count, float bound = 1) {
+    Floats values(count);
+    for (float& value : values) value = real(bound);
+    return values;
+  }
+
+ private:
+  std::mt19937 engine_;
+};
+
+template <class T>
+void append(std::vector<uint8_t>& bytes, T value) {
+  bytes.resize(bytes.size() + sizeof value);
+  std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
+}
+
+// `extreme` gives the codes of largest magnitude, which would overflow a sum that is too narrow.
+std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extreme) {
+  std::vector<uint8_t> bytes;
+  const int extreme_byte = m.encoding == Encoding::kInt4 ? 0xff : 0x80;
+  while (static_cast<int64_t>(bytes.size()) < m.panels * m.panel_bytes) {
+    if (is_quantized(m.encoding)) {
+      for (float scale : random.reals(kPanelRows, 0.02f)) append(bytes, to_half(scale));
+      for (int i = 0; i < m.group_size * kPanelRows * bits_of(m.encoding) / 8; ++i) {
+        bytes.push_back(extreme ? extreme_byte : random.between(0, 255));
+      }
+    } else if (m.encoding == Encoding::kFp32) {
+      append(bytes, random.real(1));
+    } else if (m.encoding == Encoding::kFp16) {
+      append(bytes, to_half(random.real(1)));
+    } else {
+      append<uint16_t>(bytes, bit_cast<uint32_t>(random.real(1)) >> 16);
+    }
+  }
+  return bytes;
+}
+
+// Each case draws its problem from `seed`, and gives the kernel at most `chunk` tokens at a time.
+Floats run_linear(Executor& executor, int seed, int chunk) {
+  Random random(seed);
+  const auto encoding = static_cast<Encoding>(seed % 5);
+  const bool extreme = seed < 5, swiglu = random.between(0, 1);
+  const int tokens = 1 + (seed / 5 + 6) % 13, group_size = kBlockColumns << random.between(0, 2);
+  const int inputs = random.between(1, 300), outputs = random.between(1, 70);
+  const int columns = round_up(inputs, group_size);
+  const int panels = ceil_div(outputs, swiglu ? kPanelRows / 2 : kPanelRows);
+
+  Matrix matrix{nullptr,    encoding, columns,
+                group_size, panels,   panel_bytes(encoding, columns, group_size)};
+  const std::vector<uint8_t> weights = random_weights(random, matrix, extreme);
+  matrix.data = weights.data();
+  const Floats x = extreme ? Floats(tokens * inputs, -1) : random.reals(tokens * inputs);
+  const Floats bias = random.reals(panels * kPanelRows), residual = random.reals(tokens * outputs);
+  const bool biased = random.between(0, 1), adds = random.between(0, 1);
+
+  // RMSNorm is tried apart: its last bit can flip a rounding to int8, which no tolerance covers.
+  Floats y(tokens * outputs + kWidestVector);  // the surplus shows a write past the end
+  for (int at = 0; at < tokens; at += chunk) {
+    linear(executor, {&x[at * inputs], std::min(chunk, tokens - at), inputs, nullptr, 0}, matrix,
+           {biased ? bias.data() : nullptr, swiglu, adds ? &residual[at * outputs] : nullptr,
+            &y[at * outputs], outputs});
+  }
+  return y;
+}
+
+Floats run_attention(Executor& executor, int seed, int chunk) {
+  Random random(seed);
+  const int kv_heads = random.between(1, 2), heads = kv_heads * random.between(1, 7);
+  const int head_dim = 2 * random.between(1, 40), tokens = random.between(1, 9);
+  const int past = random.between(0, seed % 6 == 0 ? 600 : 40);
+  const int pages = ceil_div(past + tokens, kPageTokens), width = (heads + 2 * kv_heads) * head_dim;
+
+  const int64_t page_bytes = cache_layer_bytes(kv_heads, head_dim);
+  std::vector<Half> cache(pages * page_bytes / sizeof(Half));
+  for (Half& value : cache) value = to_half(random.real(1));
+  std::vector<int32_t> table(pages), positions(tokens), sequences(tokens);
+  for (int page = 0; page < pages; ++page) table[page] = pages - 1 - page;
+  for (int token = 0; token < tokens; ++token) positions[token] = past + token;
+  const Floats qkv = random.reals(tokens * width), rope = random.reals(tokens * head_dim);
+
+  Floats y(tokens * heads * head_dim);
+  for (int at = 0; at < tokens; at += chunk) {
+    attend(executor, {std::min(chunk, tokens - at),
+                      heads,
+                      kv_heads,
+                      head_dim,
+                      &qkv[at * width],
+                      &rope[at * head_dim],
+                      &positions[at],
+                      &sequences[at],
+                      table.data(),
+                      pages,
+                      {reinterpret_cast<uint8_t*>(cache.data()), page_bytes, head_dim},
+                      0.5f,
+                      &y[at * heads * head_dim]});
+  }
+  return y;
+}
+
+Floats run_rms_norm(Executor& executor, int seed, int) {
+  Random random(seed);
+  const int count = random.between(1, 200);
+  const Floats x = random.reals(count, 50), gain = random.reals(count);
+  Floats y(count + kWidestVector);
+  executor.tiles.rms_norm(x.data(), gain.data(), 1e-5f, count, y.data());
+  return y;
+}
+
+Floats run_quantize(Executor& executor, int seed, int) {
+  Random random(seed);
+  std::vector<Block> blocks(random.between(1, 5));
+  const float bound = seed == 0 ? 0 : std::ldexp(1.0f, random.between(-125, 100));
+  Floats x = random.reals(blocks.size() * kBlockColumns, bound), y;
+  if (seed % 10 == 1) x[random.between(0, kBlockColumns - 1)] = std::nanf("");
+  executor.tiles.quantize(x.data(), blocks.size(), blocks.data());
+  for (const Block& block : blocks) {
+    y.push_back(block.scale);
+    if (std::isnan(block.scale)) continue;  // its codes mean nothing
+    y.insert(y.end(), block.codes, block.codes + kBlockColumns);
+    y.push_back(block.offset);
+  }
+  return y;
+}
+
+// From subnormal halves to values that saturate.
+Floats run_to_halves(Executor& executor, int seed, int) {
+  Random random(seed);
+  Floats x(kWidestVector * random.between(1, 4));
+  for (float& value : x) value = random.real(std::ldexp(1.0f, random.between(-26, 20)));
+  std::vector<Half> halves(x.size());
+  executor.tiles.to_halves(x.data(), x.size(), halves.data());
+  std::transform(halves.begin(), halves.end(), x.begin(), [](Half h) { return to_float(h); });
+  return x;
+}
+
+Floats run_softmax(Executor& executor, int seed, int) {
+  Random random(seed);
+  Floats x = random.reals(kWidestVector * random.between(1, 8), random.between(1, 200));
+  std::fill(x.begin() + random.between(1, x.size()), x.end(), -kInfinity);
+  const float maximum = executor.tiles.maximum(x.data(), x.size());
+  const float total = executor.tiles.exponentiate(x.data(), x.size(), maximum, 0.7f, x.data());
+  x.push_back(total);
+  return x;
+}
+
+struct Case {
+  const char* name;
+  Floats (*run)(Executor&, int seed, int chunk);
+  float tolerance;
+};
+
+constexpr Case kCases[] = {
+    {"linear", run_linear, kTolerance},     {"attention", run_attention, kTolerance},
+    {"rms_norm", run_rms_norm, kTolerance}, {"softmax", run_softmax, kTolerance},
+    {"quantize", run_quantize, 0},          {"to_halves", run_to_halves, 0}};
+
+bool close(const Floats& actual, const Floats& expected, float tolerance) {
+  float largest = 0;
+  for (float value : expected) largest = std::max(largest, std::abs(value));
+  return std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(),
+                    [&](float a, float b) {
+                      return std::isnan(b) ? std::isnan(a) : std::abs(a - b) <= tolerance * largest;
+                    });
+}
+
+bool identical(const Floats& a, const Floats& b) {
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
+}
+
+int count_differences(const char* name) {
+  constexpr int kAllTokens = 64;
+  Executor portable(1, "portable"), executor(1, name), threaded(2, name);
+  int differences = 0;
+  for (const Case& c : kCases) {
+    for (int seed = 0; seed < kSeeds; ++seed) {
+      const auto expect = [&](bool holds, const char* otherwise) {
+        if (!holds) std::printf("%s: %s, seed %d: %s\n", name, c.name, seed, otherwise);
+        differences += !holds;
+      };
+      const Floats whole = c.run(executor, seed, kAllTokens);
+      expect(close(whole, c.run(portable, seed, kAllTokens), c.tolerance), "differs from portable");
+      expect(identical(whole, c.run(threaded, seed, 1 + seed % 3)), "depends on batch or threads");
+    }
+  }
+  return differences;
+}
+
+}  // namespace
+}  // namespace nibble
+
+int main() {
+  std::printf("chosen: %s\n", nibble::find_tiles("").name);
+  int failed = 0;
+  for (const nibble::Tiles* tiles : nibble::supported_tiles()) {
+    const int differences = nibble::count_differences(tiles->name);
+    std::printf("compared %s: %d differences\n", tiles->name, differences);
+    failed |= differences > 0;
+  }
+  return failed;
+}
