@@ -10,7 +10,11 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+if(PROJECT_IS_TOP_LEVEL)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+elseif(NOT EXECUTORCH_ROOT)
+  message(FATAL_ERROR "Set EXECUTORCH_ROOT to the executorch folder of ExecuTorch's wheel.")
+endif()
 include(native/executorch.cmake)
 
 include(native/kernels.cmake)
@@ -21,6 +25,13 @@ add_library(nibblelm_operators STATIC
   native/operators/fused_program.cpp)
 target_link_libraries(nibblelm_operators PUBLIC nibblelm_kernels executorch_core)
 target_compile_options(nibblelm_operators PRIVATE -Wall -Wextra)
+target_compile_features(nibblelm_operators PUBLIC cxx_std_17)
+add_library(nibblelm::operators ALIAS nibblelm_operators)
+
+# An app that adds this folder needs no more; native/example is one. The rest is for Python.
+if(NOT PROJECT_IS_TOP_LEVEL)
+  return()
+endif()
 
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native native/binding/call_operator.cpp native/binding/module.cpp)
