@@ -1,0 +1,131 @@
+"""An aarch64 system in a folder: Debian's Python, our dependencies' wheels and ExecuTorch's SDK.
+
+It comes from whatever sources apt and pip are set to use here, and nothing in it needs root.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+COMPILER = "aarch64-linux-gnu-g++"
+TOOLS = {"qemu-aarch64": "qemu-user", COMPILER: "g++-aarch64-linux-gnu"}  # and Debian's packages
+PACKAGES = ["python3", "libpython3-dev", "libstdc++6"]
+# pip takes these literally. Debian 12 has glibc 2.36.
+WHEEL_PLATFORMS = ["manylinux2014_aarch64", *(f"manylinux_2_{n}_aarch64" for n in range(17, 37))]
+
+
+class Failure(Exception):
+    pass
+
+
+def run(*command: str | Path, **environment: str) -> str:
+    """Returns what the command printed to stdout. A failure carries the end of all it printed."""
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    if done.returncode:
+        tail = [*done.stdout.splitlines()[-20:], *done.stderr.splitlines()[-20:]]
+        lines = "".join(f"\n    {line[:200]}" for line in tail)
+        raise Failure(f"{Path(command[0]).name} ended with status {done.returncode}:{lines}")
+    return done.stdout
+
+
+def install_tools() -> None:
+    missing = [package for tool, package in TOOLS.items() if not shutil.which(tool)]
+    if not shutil.which("apt-get"):
+        raise Failure("emulating ARM needs Debian 12 or later. Use a container, or an ARM machine.")
+    if not missing:
+        return
+    install = ["apt-get", "install", "--yes", "--no-install-recommends", *missing]
+    if os.geteuid():
+        raise Failure(f"tools are missing. Install them with: sudo {shlex.join(install)}")
+    run("apt-get", "update")
+    run(*install, DEBIAN_FRONTEND="noninteractive")
+
+
+@dataclass(frozen=True)
+class System:
+    root: Path  # Debian's files
+    site_packages: Path  # what `pip install .` brings
+    sdk: Path  # the executorch wheel, which is linked against but never importable
+
+    @classmethod
+    def fetch(cls, folder: Path, pyproject: Path) -> "System":
+        system = cls(folder / "root", folder / "site-packages", folder / "sdk")
+        project = tomllib.loads(pyproject.read_text(encoding="utf-8"))
+        sdk = [name for name in project["build-system"]["requires"] if "executorch" in name]
+        _keep(system.root, PACKAGES, _unpack_debian)
+        _keep(system.site_packages, project["project"]["dependencies"], system._install_wheels)
+        _keep(system.sdk, ["--no-deps", "--no-compile", *sdk], system._install_wheels)
+        return system
+
+    @property
+    def python(self) -> Path:
+        return self.root / "usr/bin/python3"
+
+    def emulator(self, cpu: str) -> list[str]:
+        return ["qemu-aarch64", "-L", str(self.root), "-cpu", cpu]
+
+    def cmake_options(self, build: Path) -> list[str]:
+        """CMake asks the target's own Python for its headers and suffix, through a launcher."""
+        launcher = build / "python"
+        command = shlex.join([*self.emulator("cortex-a53"), str(self.python)])
+        launcher.write_text(f'#!/bin/sh\nexec {command} "$@"\n', encoding="utf-8")
+        launcher.chmod(0o755)
+        return [
+            "-DCMAKE_SYSTEM_NAME=Linux",
+            "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+            f"-DCMAKE_CXX_COMPILER={COMPILER}",
+            f'-DCMAKE_CXX_FLAGS=-idirafter "{self.root}/usr/include"',  # for pyconfig.h
+            f"-DPython_EXECUTABLE={launcher}",
+            f"-DPython_INCLUDE_DIR={self.root}/usr/include/{self.python.resolve().name}",
+            f"-DEXECUTORCH_ROOT={self.sdk}/executorch",
+        ]
+
+    def _install_wheels(self, folder: Path, requirements: list[str]) -> None:
+        version = self.python.resolve().name.removeprefix("python")
+        target = [f"--target={folder}", f"--python-version={version}", "--only-binary=:all:"]
+        platforms = [f"--platform={name}" for name in WHEEL_PLATFORMS]
+        run(sys.executable, "-m", "pip", "install", *target, *platforms, *requirements)
+
+
+def _keep(folder: Path, wanted: list[str], fill: Callable[[Path, list[str]], None]) -> None:
+    """Fill the folder afresh, unless an earlier run finished filling it with the same things."""
+    receipt, content = folder / ".receipt", "\n".join(wanted)
+    if receipt.exists() and receipt.read_text(encoding="utf-8") == content:
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    fill(folder, wanted)
+    receipt.write_text(content, encoding="utf-8")
+
+
+def _unpack_debian(root: Path, packages: list[str]) -> None:
+    # With its own lists and an empty record of what is installed, apt fetches every dependency.
+    state = root / "apt"
+    for folder in ("lists", "archives"):
+        (state / folder / "partial").mkdir(parents=True)
+    (state / "status").touch()
+    settings = {
+        "APT::Architecture": "arm64",
+        "APT::Architectures": "arm64",
+        "Dir::Cache": state,
+        "Dir::State": state,
+        "Dir::State::status": state / "status",
+    }
+    apt = ["apt-get", *(f"-o{name}={value}" for name, value in settings.items())]
+    try:
+        run(*apt, "update")
+        run(*apt, "install", "--yes", "--download-only", "--no-install-recommends", *packages)
+    except Failure as failure:
+        advice = "apt's sources must carry arm64, as Debian's do and Ubuntu's for x86 do not."
+        raise Failure(f"{failure}\n{advice}") from None
+    for package in (state / "archives").glob("*.deb"):
+        run("dpkg-deb", "--extract", package, root)
+    shutil.rmtree(state)
+    if not (root / "lib").exists():  # since Debian 13, the loader is unpacked under /usr
+        (root / "lib").symlink_to("usr/lib")
