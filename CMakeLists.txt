@@ -34,15 +34,30 @@ if(NOT PROJECT_IS_TOP_LEVEL)
 endif()
 
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native native/binding/call_operator.cpp native/binding/module.cpp)
+nanobind_add_module(_native native/binding/module.cpp native/binding/call_operator.cpp)
+
+# What runs an `xnnpack` .pte. Nothing calls the delegate, which registers itself as it loads,
+# so the linker must be told to keep it. Apple's always does.
+set(xnnpack_libraries executorch_xnnpack executorch_pool)
+nanobind_add_module(_xnnpack NOMINSIZE
+  native/binding/call_operator.cpp
+  native/binding/xnnpack_module.cpp
+  native/kernels/dense_attention.cpp
+  native/operators/shared_pool.cpp
+  native/operators/stock_operators.cpp
+  native/operators/xnnpack_program.cpp)
+target_link_libraries(_xnnpack PRIVATE ${xnnpack_libraries})
+
 target_link_libraries(_native PRIVATE nibblelm_operators)
+target_link_libraries(_xnnpack PRIVATE nibblelm_operators)
 if(APPLE)
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "@loader_path/lib")
+  set_target_properties(_native _xnnpack PROPERTIES INSTALL_RPATH "@loader_path/lib")
 else()
-  set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  set_target_properties(_native _xnnpack PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+  target_link_options(_xnnpack PRIVATE "LINKER:--no-as-needed")
 endif()
 
-# The wheel carries the library it links, so that running needs no executorch package.
-install(TARGETS _native DESTINATION nibblelm)
-install(IMPORTED_RUNTIME_ARTIFACTS executorch_core DESTINATION nibblelm/lib)
+# The wheel carries the libraries it links, so that running needs no executorch package.
+install(TARGETS _native _xnnpack DESTINATION nibblelm)
+install(IMPORTED_RUNTIME_ARTIFACTS executorch_core ${xnnpack_libraries} DESTINATION nibblelm/lib)
 install(FILES "${EXECUTORCH_LICENSE}" DESTINATION nibblelm/lib RENAME LICENSE.executorch)

@@ -3,11 +3,14 @@
 #include <nanobind/nanobind.h>
 
 #include <string>
+#include <vector>
+
+#include "operators/operators.h"
 
 namespace nibble {
 
 // Runs one operator on NumPy arrays. Tests hold each set of tiles to the definitions through it.
-nanobind::object call_operator(const std::string& name, const nanobind::tuple& arguments,
-                               int threads, const std::string& kernels);
+nanobind::object call_operator(const std::vector<Operator>& operators, const std::string& name,
+                               const nanobind::tuple& arguments, Executor& executor);
 
 }  // namespace nibble

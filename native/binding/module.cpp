@@ -12,6 +12,7 @@
 #include "kernels/cache.h"
 #include "kernels/sample.h"
 #include "operators/fused_program.h"
+#include "operators/reader.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -49,6 +50,13 @@ int sample_row(Buffer<const float, 1> logits, float temperature, int64_t top_k, 
                 {temperature, top_k, top_p, min_p}, uniform);
 }
 
+nb::object call_fused_operator(const std::string& name, const nb::tuple& arguments, int threads,
+                               const std::string& kernels) {
+  Executor executor(Reader::in_range("threads", threads, 1, 1024), kernels);
+  return call_operator({std::begin(kOperators), std::end(kOperators)}, "nibblelm::" + name + ".out",
+                       arguments, executor);
+}
+
 std::vector<std::string> supported_kernels() {
   std::vector<std::string> names;
   for (const Tiles* tiles : supported_tiles()) names.push_back(tiles->name);
@@ -76,5 +84,6 @@ NB_MODULE(_native, module) {
   module.def("sample", sample_row, "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
              "uniform"_a);
   module.def("supported_kernels", supported_kernels);
-  module.def("call_operator", call_operator, "name"_a, "arguments"_a, "threads"_a, "kernels"_a);
+  module.def("call_operator", call_fused_operator, "name"_a, "arguments"_a, "threads"_a,
+             "kernels"_a);
 }

@@ -50,6 +50,9 @@ struct Tiles {
   void (*quantize)(const float* x, int blocks, Block* out);
   void (*multiply_panel)(const PanelProduct&);
   void (*multiply_halves)(const FloatProduct<Half>&);
+  void (*multiply_floats)(const FloatProduct<float>&);
+  // sums = left * right', with right as [columns, depth]. Up to 3 columns past the last are spoilt.
+  void (*dot_rows)(const FloatProduct<float>&);
 
   // For these three, `count` is a multiple of kWidestVector.
   void (*to_halves)(const float* x, int count, Half* out);  // saturates

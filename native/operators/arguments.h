@@ -2,16 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <stdexcept>
 
 namespace nibble {
 
-enum class Dtype { kOther, kUint8, kInt32, kFloat32 };
+enum class Dtype { kOther, kUint8, kInt8, kInt32, kInt64, kFloat16, kBFloat16, kFloat32 };
 
 // A dense, row-major tensor that someone else owns.
 struct TensorView {
-  static constexpr int kMaxRank = 3;
+  static constexpr int kMaxRank = 4;
 
   void* data;
   Dtype dtype;
@@ -27,13 +28,17 @@ struct BadCall : std::invalid_argument {
 // Each getter throws BadCall if the argument is absent or of another kind.
 class Arguments {
  public:
+  using Sizes = std::initializer_list<int32_t>;
+
   virtual std::optional<TensorView> tensor(int index) const = 0;  // empty for None
+  virtual bool is_none(int index) const = 0;
   virtual int64_t integer(int index) const = 0;
   virtual double number(int index) const = 0;
   virtual bool flag(int index) const = 0;
 
-  // Shapes the one float32 result and returns its memory.
-  virtual float* output(int rows, int columns) = 0;
+  // Shapes the one result and returns its memory.
+  virtual void* output_of(Dtype dtype, Sizes sizes) = 0;
+  float* output(Sizes sizes) { return static_cast<float*>(output_of(Dtype::kFloat32, sizes)); }
 
  protected:
   ~Arguments() = default;

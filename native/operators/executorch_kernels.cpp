@@ -5,7 +5,6 @@
 #include <chrono>
 #include <utility>
 
-#include "operators/operators.h"
 #include "operators/reader.h"
 
 namespace nibble {
@@ -22,6 +21,14 @@ Dtype dtype_of(ScalarType type) {
       return Dtype::kUint8;
     case ScalarType::Int:
       return Dtype::kInt32;
+    case ScalarType::Char:
+      return Dtype::kInt8;
+    case ScalarType::Long:
+      return Dtype::kInt64;
+    case ScalarType::Half:
+      return Dtype::kFloat16;
+    case ScalarType::BFloat16:
+      return Dtype::kBFloat16;
     case ScalarType::Float:
       return Dtype::kFloat32;
     default:
@@ -37,7 +44,7 @@ class StackArguments final : public Arguments {
   }
 
   std::optional<TensorView> tensor(int index) const override {
-    if (stack_[index]->isNone()) return std::nullopt;
+    if (is_none(index)) return std::nullopt;
     const auto& tensor = value(index, &et::EValue::isTensor).toTensor();
     require(tensor.dim() <= TensorView::kMaxRank, "a tensor", "has too many dimensions");
     TensorView view{tensor.mutable_data_ptr(),
@@ -48,17 +55,18 @@ class StackArguments final : public Arguments {
     return view;
   }
 
+  bool is_none(int index) const override { return stack_[index]->isNone(); }
   int64_t integer(int index) const override { return value(index, &et::EValue::isInt).toInt(); }
   double number(int index) const override { return value(index, &et::EValue::isDouble).toDouble(); }
   bool flag(int index) const override { return value(index, &et::EValue::isBool).toBool(); }
 
-  float* output(int rows, int columns) override {
+  void* output_of(Dtype dtype, Sizes sizes) override {
     auto& out = value(arity_, &et::EValue::isTensor).toTensor();
-    const int32_t sizes[] = {rows, columns};
-    require(out.scalar_type() == ScalarType::Float, "the result", "is not float32");
-    require(et::resize_tensor(out, et::ArrayRef<int32_t>(sizes, 2)) == et::Error::Ok, "the result",
-            "does not fit its planned memory");
-    float* data = out.mutable_data_ptr<float>();
+    require(dtype_of(out.scalar_type()) == dtype, "the result", "has the wrong element type");
+    require(
+        et::resize_tensor(out, et::ArrayRef<int32_t>(sizes.begin(), sizes.size())) == et::Error::Ok,
+        "the result", "does not fit its planned memory");
+    void* data = out.mutable_data_ptr();
     require(data && reinterpret_cast<uintptr_t>(data) % 4 == 0, "the result", "has no memory");
     return data;
   }
@@ -73,9 +81,10 @@ class StackArguments final : public Arguments {
   int arity_;
 };
 
-template <size_t Index>
-void kernel(et::KernelRuntimeContext& context, et::Span<et::EValue*> stack) {
-  constexpr Operator op = kOperators[Index];
+}  // namespace
+
+void run_as_kernel(const Operator& op, et::KernelRuntimeContext& context,
+                   et::Span<et::EValue*> stack) {
   if (!current_scope) {
     ET_LOG(Error, "%s needs a nibble::KernelScope on this thread", op.name);
     return context.fail(et::Error::InvalidState);
@@ -93,15 +102,12 @@ void kernel(et::KernelRuntimeContext& context, et::Span<et::EValue*> stack) {
   }
 }
 
-template <size_t... Index>
-std::vector<et::Kernel> kernels(std::index_sequence<Index...>) {
-  return {et::Kernel(kOperators[Index].name, kernel<Index>)...};
-}
+std::vector<et::Kernel> executorch_kernels() { return kernels_of<kOperators>(); }
 
-}  // namespace
-
-std::vector<et::Kernel> executorch_kernels() {
-  return kernels(std::make_index_sequence<std::size(kOperators)>());
+void check(et::Error error, const char* doing) {
+  if (error == et::Error::Ok) return;
+  throw std::runtime_error(std::string("ExecuTorch could not ") + doing + " (" +
+                           et::to_string(error) + ")");
 }
 
 KernelScope::KernelScope(Executor& executor)

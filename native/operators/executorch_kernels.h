@@ -5,15 +5,36 @@
 
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "kernels/executor.h"
+#include "operators/operators.h"
 
 namespace nibble {
 
 // For Module::load_method. They are not registered globally, where a second registration of a name
 // would abort the process.
 std::vector<executorch::runtime::Kernel> executorch_kernels();
+
+void run_as_kernel(const Operator& op, executorch::runtime::KernelRuntimeContext& context,
+                   executorch::runtime::Span<executorch::runtime::EValue*> stack);
+
+// A kernel is a bare function pointer, so each operator needs a function of its own.
+template <const auto& Table, size_t... Index>
+std::vector<executorch::runtime::Kernel> kernels_of(std::index_sequence<Index...>) {
+  return {executorch::runtime::Kernel(Table[Index].name, [](auto& context, auto stack) {
+    run_as_kernel(Table[Index], context, stack);
+  })...};
+}
+
+// As executorch_kernels(), for any array of operators.
+template <const auto& Table>
+std::vector<executorch::runtime::Kernel> kernels_of() {
+  return kernels_of<Table>(std::make_index_sequence<std::size(Table)>());
+}
+
+// Throws std::runtime_error, "ExecuTorch could not <doing>", unless `error` is Ok.
+void check(executorch::runtime::Error error, const char* doing);
 
 using OperatorSeconds = std::map<std::string, double, std::less<>>;
 

@@ -15,12 +15,6 @@ using executorch::extension::Module;
 
 constexpr char kMethod[] = "step";
 
-void check(et::Error error, const char* doing) {
-  if (error == et::Error::Ok) return;
-  throw std::runtime_error(std::string("ExecuTorch could not ") + doing + " (" +
-                           et::to_string(error) + ")");
-}
-
 executorch::extension::TensorPtr view(const std::vector<int32_t>& values,
                                       std::vector<int32_t> sizes) {
   static int32_t nothing;  // ExecuTorch refuses a null pointer, even for an empty tensor

@@ -57,7 +57,7 @@ void embedding_v1(Arguments& arguments, Executor& executor) {
   const Indices tokens = in.indices("a token", kAny, rows);
   const Matrix table = read_matrix(in, rows, width);
 
-  float* out = arguments.output(tokens.count(), width);
+  float* out = arguments.output({tokens.count(), width});
   executor.pool.run(tokens.count(), [&](int token, int) {
     read_row(table, tokens.values[token], width, out + int64_t{token} * width);
   });
@@ -70,7 +70,7 @@ void rope_v1(Arguments& arguments, Executor&) {
   const int count =
       Reader::in_range("the frequency count", frequencies.sizes[0], 1, kMaxHeadDim / 2);
 
-  float* out = arguments.output(positions.count(), 2 * count);
+  float* out = arguments.output({positions.count(), 2 * count});
   for (const int position : positions.values) {
     rope_angles(position, frequencies.data, count, out);
     out += 2 * count;
@@ -91,7 +91,7 @@ void linear_v1(Arguments& arguments, Executor& executor) {
   const float* residual = in.optional_array<float>("residual", {tokens, outputs}).data;
 
   linear(executor, {x.data, tokens, width, gain, eps}, matrix,
-         {bias, swiglu, residual, arguments.output(tokens, outputs), outputs});
+         {bias, swiglu, residual, arguments.output({tokens, outputs}), outputs});
 }
 
 void attention_v1(Arguments& arguments, Executor& executor) {
@@ -118,7 +118,7 @@ void attention_v1(Arguments& arguments, Executor& executor) {
       "a position", tokens, std::min(kMaxPositions, int64_t{table.sizes[1]} * kPageTokens));
   const std::vector<int32_t> pages = copy_pages(table, sequences, positions, cache.sizes[0]);
 
-  float* out = arguments.output(tokens, heads * head_dim);
+  float* out = arguments.output({tokens, heads * head_dim});
   if (tokens == 0) return;
   const LayerCache layer_cache{cache.data + layer * layer_bytes, cache.sizes[1] * layer_bytes,
                                head_dim};
@@ -133,7 +133,7 @@ void select_rows_v1(Arguments& arguments, Executor&) {
   const int width = Reader::in_range("the width", x.sizes[1], 1, kMaxColumns);
   const Indices rows = in.indices("a row", kAny, x.sizes[0]);
 
-  float* out = arguments.output(rows.count(), width);
+  float* out = arguments.output({rows.count(), width});
   for (const int64_t row : rows.values) {
     std::memmove(out, x.data + row * width, width * sizeof(float));
     out += width;

@@ -1,11 +1,13 @@
 // Reads an operator's arguments in order, and lets none through unchecked.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <string>
 #include <type_traits>
 #include <vector>
 
+#include "kernels/half.h"
 #include "operators/arguments.h"
 
 namespace nibble {
@@ -42,9 +44,23 @@ class Reader {
 
   template <class T>
   Array<T> array(const char* name, Shape shape) {
-    const std::optional<TensorView> view = arguments_.tensor(next_++);
+    const TensorView view = peek(name);
+    ++next_;
+    return checked<T>(view, name, shape);
+  }
+
+  // The next tensor, for a look at its rank or type before it is read.
+  TensorView peek(const char* name) const {
+    const std::optional<TensorView> view = arguments_.tensor(next_);
     require(view.has_value(), name, "is missing");
-    return checked<T>(*view, name, shape);
+    return *view;
+  }
+
+  // Passes over the next argument if it is None.
+  bool skip_none() {
+    const bool none = arguments_.is_none(next_);
+    next_ += none;
+    return none;
   }
 
   // A vector of values in [0, limit).
@@ -71,12 +87,17 @@ class Reader {
  private:
   template <class T>
   static Array<T> checked(const TensorView& view, const char* name, Shape shape) {
-    constexpr Dtype kDtype = std::is_same_v<T, float>     ? Dtype::kFloat32
-                             : std::is_same_v<T, int32_t> ? Dtype::kInt32
-                                                          : Dtype::kUint8;
+    constexpr Dtype kDtype = std::is_same_v<T, float>      ? Dtype::kFloat32
+                             : std::is_same_v<T, Half>     ? Dtype::kFloat16
+                             : std::is_same_v<T, BFloat16> ? Dtype::kBFloat16
+                             : std::is_same_v<T, int64_t>  ? Dtype::kInt64
+                             : std::is_same_v<T, int32_t>  ? Dtype::kInt32
+                             : std::is_same_v<T, int8_t>   ? Dtype::kInt8
+                                                           : Dtype::kUint8;
     require(view.dtype == kDtype, name, "has the wrong element type");
     require(view.rank == static_cast<int>(shape.size()), name, "has the wrong rank");
-    require(reinterpret_cast<uintptr_t>(view.data) % 4 == 0, name, "is misaligned");
+    require(reinterpret_cast<uintptr_t>(view.data) % std::max<size_t>(4, sizeof(T)) == 0, name,
+            "is misaligned");
 
     Array<T> array{static_cast<T*>(view.data)};
     bool empty = false;

@@ -56,6 +56,10 @@ class Artifact:
         return _read_member(self.path, member)
 
     def load_program(self, threads: int) -> Program:
+        if self.manifest.backend == "xnnpack":
+            from nibblelm.runtime.xnnpack import XnnpackProgram
+
+            return XnnpackProgram(self, threads)
         from nibblelm.runtime.fused import FusedProgram
 
         return FusedProgram(self, threads)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 class FusedProgram:
     page_tokens = _native.PAGE_TOKENS
+    fixed_cache = False
+    last_row_only = False
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         manifest = artifact.manifest
@@ -39,6 +41,7 @@ class FusedProgram:
         self._page_shape = (len(manifest.cache), layer_bytes)
 
         self.kernels = self._program.kernels
+        self.threads = threads
         self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = manifest.program.max_step_tokens
         self._logits = _reserve((self.max_step_tokens, manifest.vocab_size), np.float32)

@@ -197,4 +197,4 @@ def load(
     tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
     program = artifact.load_program(threads)
     capacity = choose_capacity(manifest, program, context, cache_size)
-    return Model(manifest, program, tokenizer, threads, *capacity)
+    return Model(manifest, program, tokenizer, program.threads, *capacity)

@@ -26,6 +26,9 @@ class Program(Protocol):
     page_tokens: int  # positions in a cache page
     page_bytes: int
     max_step_tokens: int
+    threads: int  # which may be fewer than were asked for
+    fixed_cache: bool  # it has one page, sized at export
+    last_row_only: bool  # each row of logits but a step's last costs another pass
 
     def allocate_cache(self, pages: int) -> None:
         """Reserve the cache. A page takes memory only once it is written."""

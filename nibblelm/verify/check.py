@@ -29,7 +29,10 @@ class Tolerance:
 
 
 # Two runs that round independently are about twice the noise apart.
-TOLERANCES = {"fused": Tolerance(noise_factor=5, floor=5e-4, exact_decode=True)}
+TOLERANCES = {
+    "fused": Tolerance(noise_factor=5, floor=5e-4, exact_decode=True),
+    "xnnpack": Tolerance(noise_factor=5, floor=5e-4, exact_decode=False),
+}
 
 _COPY_AGAIN = "Copy or export the file again."
 _MISCOMPUTED = (

@@ -16,6 +16,7 @@ from nibblelm.runtime.tokenizer import open_tokenizer
 from nibblelm.verify.divergence import log_softmax
 
 CHUNK_TOKENS = 37  # short, so that probes take several chunks, and out of step with pages and tiles
+PIECE_TOKENS = 5  # between the rows compared, where a pass gives only its last
 SAMPLE_TOKENS = 24
 SAMPLE_TRIES = 3  # a sound model also stops or repeats itself now and then
 
@@ -78,7 +79,8 @@ class Replayer:
             sample, flaw = self._read(tokens)
             if flaw is None:
                 break
-        prefilled = self.model.logits(prompt + tokens[:-1], start=len(prompt) - 1)
+        prefilled, rows = self._prefill(prompt + tokens[:-1], start=len(prompt) - 1)
+        decoded = decoded[rows]
         decode = Predictions.of(log_softmax(decoded), top=len(probe.simulation.ids[0]))
 
         return ProbeResult(
@@ -93,6 +95,16 @@ class Replayer:
             sample_flaw=flaw,
             float_continues=probe.float_continues,
         )
+
+    def _prefill(self, ids: list[int], start: int) -> tuple[NDArray[np.float32], slice]:
+        """Logits from passes of several tokens, and which of the rows from `start` on they are."""
+        if not self._program.last_row_only:
+            return self.model.logits(ids, start=start), slice(None)
+        # Asking for every row would run a token at a time, which is decode again.
+        self.model.clear_cache()
+        lasts = range(start, len(ids), PIECE_TOKENS)
+        rows = [self.model.logits(ids[: last + 1], start=last) for last in lasts]
+        return np.concatenate(rows), slice(None, None, PIECE_TOKENS)
 
     def _generate(self, prompt: list[int], seed: int) -> tuple[list[int], NDArray[np.float32]]:
         """New tokens and the logits behind each. It runs past a stop, so decode is always tried."""

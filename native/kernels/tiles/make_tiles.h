@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/tiles/panel_product.h"
+#include "kernels/tiles/row_dots.h"
 #include "kernels/tiles/rows.h"
 
 namespace nibble {
@@ -20,6 +21,8 @@ constexpr Tiles make_tiles(const char* name) {
           quantize<Isa>,
           multiply_panel<Isa>,
           multiply_floats<Isa, Half>,
+          multiply_floats<Isa, float>,
+          dot_rows<Isa>,
           to_halves<Isa>,
           maximum<Isa>,
           exponentiate<Isa>};

@@ -1,0 +1,74 @@
+"""Running an `xnnpack` .pte, which holds one sequence and gives only its last token's logits."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nibblelm import _xnnpack
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.artifact import Artifact, damaged
+from nibblelm.runtime.program import Step
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# The file takes a whole context at once, but XNNPACK would keep the working memory for it.
+_STEP_TOKENS = 256
+
+
+class XnnpackProgram:
+    """Its cache is one page as long as the context: sequences take turns, and resume in place."""
+
+    fixed_cache = True
+    last_row_only = True
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        manifest = artifact.manifest
+        self._path = artifact.path
+        kernels = os.environ.get("NIBBLELM_KERNELS", "")
+        self.page_tokens = manifest.max_context
+        floats = sum(2 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
+        self.page_bytes = 4 * floats * self.page_tokens
+        self.max_step_tokens = min(manifest.program.max_step_tokens, _STEP_TOKENS)
+        try:
+            self._program = _xnnpack.XnnpackProgram(self._path, threads, kernels)
+            self._logits = np.empty((self.max_step_tokens, manifest.vocab_size), np.float32)
+        except ValueError as error:
+            raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
+        except RuntimeError as error:
+            raise damaged(self._path, str(error)) from None
+        except MemoryError:
+            raise NibbleError(
+                f"The system refused the memory that {self._path} needs. "
+                "Export it with a lower --max-seq-length."
+            ) from None
+        self.kernels = f"XNNPACK and {self._program.kernels}"
+        self.threads = self._program.threads
+
+    def allocate_cache(self, pages: int) -> None:
+        if pages != 1:
+            raise NibbleError(f"The cache of {self._path} holds only {self.page_tokens:,} tokens.")
+
+    def copy_page(self, source: int, target: int) -> None:
+        assert source == target
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        times = self._program.time_operators(on)
+        whole = times.pop("forward", 0.0)
+        ours = {name.partition("::")[2].partition(".")[0]: times[name] for name in times}
+        return {"XNNPACK": whole - sum(ours.values()), **ours} if whole else {}
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        """Run it in pieces, each of which ends at a row that is wanted."""
+        ends = [row + 1 for row in step.logit_rows]
+        if len(step.tokens) not in ends:
+            ends.append(len(step.tokens))
+        try:
+            for start, end, logits in zip([0, *ends], ends, self._logits, strict=False):
+                self._program.forward(step.tokens[start:end], step.positions[start], logits)
+        except RuntimeError as error:
+            raise damaged(self._path, str(error)) from None
+        return self._logits[: len(step.logit_rows)]
