@@ -122,21 +122,23 @@ void custom_sdpa(Arguments& arguments, Executor& executor) {
   });
 }
 
-// A run of positions, from [1, positions, width] or [1, positions, 1, width].
+// A run of positions, from [1, positions, width] or [1, positions, heads, width].
 void slice_copy(Arguments& arguments, Executor&) {
   Reader in(arguments);
   const bool flat = in.peek("self").rank == 3;
-  const auto x =
-      flat ? in.array<float>("self", {1, kAny, kAny}) : in.array<float>("self", {1, kAny, 1, kAny});
-  const int length = x.sizes[1], width = x.sizes[flat ? 2 : 3];
+  const auto x = flat ? in.array<float>("self", {1, kAny, kAny})
+                      : in.array<float>("self", {1, kAny, kAny, kAny});
+  const int length = x.sizes[1];
+  const int64_t width = int64_t{x.sizes[2]} * (flat ? 1 : x.sizes[3]);
   in.integer("dim", 1, 1);
   int start = in.integer("start", -length, length);
   if (start < 0) start += length;
   const int count = (in.skip_none() ? length : in.integer("end", start, length)) - start;
   in.integer("step", 1, 1);
 
-  float* out = flat ? arguments.output({1, count, width}) : arguments.output({1, count, 1, width});
-  std::memmove(out, x.data + int64_t{start} * width, int64_t{count} * width * sizeof(float));
+  float* out = flat ? arguments.output({1, count, x.sizes[2]})
+                    : arguments.output({1, count, x.sizes[2], x.sizes[3]});
+  std::memmove(out, x.data + start * width, count * width * sizeof(float));
 }
 
 void embedding(Arguments& arguments, Executor&) {

@@ -78,7 +78,7 @@ def test_a_float_table_is_looked_up(dtype):
     assert torch.equal(call(LOOKUP, table, ids, -1, False, False), table[ids])
 
 
-@pytest.mark.parametrize("shape", [(1, 9, 5), (1, 9, 1, 4)])
+@pytest.mark.parametrize("shape", [(1, 9, 5), (1, 9, 3, 4)])
 @pytest.mark.parametrize(("start", "end"), [(-1, None), (0, 9), (3, 5)])
 def test_positions_are_sliced(shape, start, end):
     x = torch.randn(shape)
