@@ -14,12 +14,14 @@ from functools import cached_property
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from nibblelm.export.archive import append_members
 from nibblelm.export.packing import ENCODINGS, PackedMatrix, pack, unpack
 from nibblelm.runtime.artifact import MEMBER_FOLDER, Artifact
 from nibblelm.runtime.fused import FusedProgram
+from nibblelm.runtime.xnnpack import XnnpackProgram
 from nibblelm.verify.check import check_artifact
 
 
@@ -60,6 +62,19 @@ class Parts:
                 packed = PackedMatrix(panels, ENCODINGS.index(stored.encoding), stored.group_size)
                 matrix = change(unpack(packed, stored.rows, stored.columns, swiglu=swiglu))
                 program[place] = pack(matrix, swiglu=swiglu).panels.numpy().tobytes()
+        return program
+
+    def with_delegate_codes(self, change, only_one=False):
+        """An int4 `xnnpack` program with `change` applied to its feed-forward matrices' bytes."""
+        from executorch.exir._serialize._program import deserialize_pte_binary
+
+        down = next(stored for stored in self.manifest.matrices if stored.name.endswith("down"))
+        blobs = deserialize_pte_binary(self.program).named_data.buffers
+        blobs = [bytes(blob) for blob in blobs if len(blob) == down.rows * down.columns // 2]
+        program = bytearray(self.program)
+        for blob in [blobs[len(blobs) // 2]] if only_one else blobs:
+            start = self.program.index(blob[:4096])
+            program[start : start + len(blob)] = change(np.frombuffer(blob, np.uint8)).tobytes()
         return program
 
     @cached_property
@@ -129,19 +144,39 @@ def wrong_tokenizer(parts):
     return {"members": parts.edited("tokenizer", forget)}
 
 
-def decode_off_by_one():
+def swapped_delegate_nibbles(parts):
+    return {"program": parts.with_delegate_codes(lambda codes: codes << 4 | codes >> 4)}
+
+
+def zeroed_delegate_matrix(parts):
+    return {"program": parts.with_delegate_codes(lambda codes: codes & 0 | 0x88, only_one=True)}
+
+
+def decode_off_by_one(program_type=FusedProgram):
     """A fault of the runtime, for as long as this context lasts."""
-    sound = FusedProgram.step
+    sound = program_type.step
 
     def step(program, step):
         if len(step.tokens) == 1:
             step = step._replace(positions=[max(step.positions[0] - 1, 0)])
         return sound(program, step)
 
-    return patch.object(FusedProgram, "step", step)
+    return patch.object(program_type, "step", step)
+
+
+def prefill_reversed(program_type=FusedProgram):
+    """Only passes of several tokens go wrong: those before the first wanted row change places."""
+    sound = program_type.step
+
+    def step(program, step):
+        end = step.logit_rows[0] if step.logit_rows else len(step.tokens)
+        return sound(program, step._replace(tokens=step.tokens[:end][::-1] + step.tokens[end:]))
+
+    return patch.object(program_type, "step", step)
 
 
 FILE_FAULTS = (swapped_nibbles, zeroed_scales, wrong_group_size, wrong_rope_layout, wrong_tokenizer)
+XNNPACK_FAULTS = (swapped_delegate_nibbles, zeroed_delegate_matrix)
 
 
 def main(path):
@@ -149,17 +184,19 @@ def main(path):
         with context or nullcontext():
             report = check_artifact(file)
         print(
-            f"{name:18} simulation {report.simulation_kl:.2g} of {report.simulation_kl_limit:.2g},",
+            f"{name:24} simulation {report.simulation_kl:.2g} of {report.simulation_kl_limit:.2g},",
             f"float {report.float_kl:.2g},",
             f"decode {sum(probe.decode_kl for probe in report.probes) / len(report.probes):.2g},",
             f"fails {[verdict.name for verdict in report.failures]}",
         )
 
     show("sound", path)
-    show("decode_off_by_one", path, decode_off_by_one())
     parts = Parts(path)
+    fused = parts.manifest.backend == "fused"
+    for fault in (decode_off_by_one, prefill_reversed):
+        show(fault.__name__, path, fault(FusedProgram if fused else XnnpackProgram))
     with tempfile.TemporaryDirectory() as folder:
-        for fault in FILE_FAULTS:
+        for fault in FILE_FAULTS if fused else XNNPACK_FAULTS:
             show(fault.__name__, parts.write(Path(folder, "faulty.pte"), **fault(parts)))
 
 

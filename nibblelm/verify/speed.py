@@ -66,10 +66,12 @@ def decode_rate(completions: Sequence[Completion]) -> Rate:
 def weight_bytes_per_token(manifest: Manifest) -> int:
     """A decode step reads each matrix whole, but one row of an embedding that is not the head."""
     matrices = {matrix.name: matrix for matrix in manifest.matrices}
-    if "head" not in matrices:
-        return manifest.weight_bytes
     embedding = matrices["embedding"]
-    return manifest.weight_bytes - embedding.bytes + embedding.bytes // embedding.rows
+    if "head" in matrices:
+        table = embedding.bytes
+    else:  # `xnnpack` stores a tied table twice, and only looks rows up in one copy
+        table = embedding.bytes // 2 if manifest.backend == "xnnpack" else 0
+    return manifest.weight_bytes - table + table // embedding.rows
 
 
 def peak_memory() -> int:
