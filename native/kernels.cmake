@@ -29,9 +29,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tiles(avx_vnni ${avx2} -mavxvnni)
   add_tiles(avx512_vnni ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_tiles(neon)
-  add_tiles(neon_dotprod -march=armv8.2-a+dotprod)
-  add_tiles(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+  # Scheduling before registers are allocated makes GCC spill. Renaming lets it schedule after.
+  set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns> $<$<CXX_COMPILER_ID:GNU>:-frename-registers>)
+  add_tiles(neon ${neon})
+  add_tiles(neon_dotprod ${neon} -march=armv8.2-a+dotprod)
+  add_tiles(neon_i8mm ${neon} -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 add_executable(compare_tiles EXCLUDE_FROM_ALL

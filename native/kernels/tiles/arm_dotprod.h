@@ -21,18 +21,30 @@ struct Dotprod : ArmFloats {
   template <int Bits, int Tokens, int Width>
   static NIBBLE_INLINE void dot(const uint8_t* codes, const Block* x, ptrdiff_t stride,
                                 Ints (&dots)[Tokens][Width]) {
+    // Few enough vectors to hold, and enough to hide the latency of sdot.
+    constexpr int kStep = Width < 4 ? Width : 4;
+    int8x16_t inputs[Tokens];
     NIBBLE_UNROLL
-    for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
+    for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
       NIBBLE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        const int8x16_t weights = load_quad<Bits>(codes + v * sizeof(Ints), quad);
+      for (int t = 0; t < Tokens; ++t) {
+        if (quad % 4 == 0) inputs[t] = load<int8x16_t>(x[t * stride].codes + 4 * quad);
+      }
+      NIBBLE_UNROLL
+      for (int first = 0; first < Width; first += kStep) {
+        int8x16_t weights[2][kStep];
+        load_step<Bits>(codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-          const Block& block = x[t * stride];
-          if (quad == 0) dots[t][v] = splat<Ints>(Bits == 4 ? block.offset : 0);
-          const auto inputs = load<int8x16_t>(block.codes + quad / 4 * 16);
-          dots[t][v] = dot4(dots[t][v], weights, inputs, quad % 4);
+        for (int i = 0; i < 2 * kStep; ++i) {
+          const int q = i / kStep, v = i % kStep;
+          NIBBLE_UNROLL
+          for (int t = 0; t < Tokens; ++t) {
+            Ints& sum = dots[t][first + v];
+            if (quad + q == 0) sum = splat<Ints>(Bits == 4 ? x[t * stride].offset : 0);
+            sum = dot4(sum, weights[q][v], inputs[t], (quad + q) % 4);
+          }
         }
+        pin(dots, first, kStep);
       }
     }
   }

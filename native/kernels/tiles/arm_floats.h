@@ -19,16 +19,42 @@ struct ArmFloats : Vectors<4> {
 
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) { store(out, vcvt_f16_f32(x)); }
 
+  // Left to itself, clang adds the codes up one at a time.
+  static NIBBLE_INLINE int32_t round_block(const float* x, float inverse, int8_t* codes) {
+    const auto four = [&](int at) {
+      return (int16x8_t)(load<Floats>(x + at) * inverse + kRounder);
+    };
+    const auto eight = [&](int at) { return (int8x16_t)vuzp1q_s16(four(at), four(at + 4)); };
+    const int8x16_t first = vuzp1q_s8(eight(0), eight(8)), second = vuzp1q_s8(eight(16), eight(24));
+    store(codes, first);
+    store(codes + 16, second);
+    return vaddlvq_s16(vpadalq_s8(vpaddlq_s8(first), second));
+  }
+
+  // Ends a step: these sums are due now, and later loads wait. Left free, compilers unpack a whole
+  // block before they multiply, and run out of registers.
+  template <class Vector, int Rows, int Columns>
+  static NIBBLE_INLINE void pin(Vector (&sums)[Rows][Columns], int first = 0, int count = Columns) {
+    NIBBLE_UNROLL
+    for (int i = 0; i < Rows * count; ++i)
+      asm volatile("" : "+w"(sums[i / count][first + i % count]));
+  }
+
   // Nibbles are 0 to 15, so they serve as signed bytes as they are.
   static NIBBLE_INLINE int8x16_t low_nibbles(uint8x16_t bytes) { return (int8x16_t)(bytes & 15); }
   static NIBBLE_INLINE int8x16_t high_nibbles(uint8x16_t bytes) { return (int8x16_t)(bytes >> 4); }
 
-  // Columns 4 * quad to 4 * quad + 3 of four rows.
-  template <int Bits>
-  static NIBBLE_INLINE int8x16_t load_quad(const uint8_t* codes, int quad) {
-    const auto bytes = load<uint8x16_t>(codes + quad * Bits / 8 * kQuadBytes);
-    if (Bits == 8) return (int8x16_t)bytes;
-    return quad % 2 ? high_nibbles(bytes) : low_nibbles(bytes);
+  // What a step multiplies: two quads, from `quad` on, of `Width` vectors of rows.
+  template <int Bits, int Width>
+  static NIBBLE_INLINE void load_step(const uint8_t* codes, int quad,
+                                      int8x16_t (&weights)[2][Width]) {
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      const uint8_t* at = codes + quad * Bits / 8 * kQuadBytes + v * sizeof(Ints);
+      const auto bytes = load<uint8x16_t>(at);
+      weights[0][v] = Bits == 4 ? low_nibbles(bytes) : (int8x16_t)bytes;
+      weights[1][v] = Bits == 4 ? high_nibbles(bytes) : load<int8x16_t>(at + kQuadBytes);
+    }
   }
 };
 

@@ -41,7 +41,7 @@ NIBBLE_INLINE void float_tile(const FloatProduct<Element>& p, int row, int colum
 
 // Covers the columns with tiles `Width` vectors wide, and what is left with narrower ones.
 template <class Isa, int Rows, int Width, class Element>
-void float_strip(const FloatProduct<Element> p, int row, int column) {
+NIBBLE_TILE void float_strip(const FloatProduct<Element> p, int row, int column) {
   for (; column + Width * Isa::kLanes <= p.columns; column += Width * Isa::kLanes) {
     float_tile<Isa, Rows, Width>(p, row, column);
   }
@@ -54,7 +54,9 @@ template <class Isa, class Element>
 void multiply_floats(const FloatProduct<Element>& p) {
   for (int row = 0; row < p.rows; row += Isa::kFloatRows) {
     with_constant<Isa::kFloatRows>(p.rows - row, [&](auto rows) {
-      constexpr int kWidth = rows * 4 <= Isa::kFloatSums ? 4 : 2;
+      // With few rows, narrow vectors need a wider tile to hide the latency of a multiply-add.
+      constexpr bool kWide = Isa::kLanes == 4 && (rows + 1) * 8 <= Isa::kFloatSums;
+      constexpr int kWidth = kWide ? 8 : rows * 4 <= Isa::kFloatSums ? 4 : 2;
       float_strip<Isa, rows, kWidth>(p, row, 0);
     });
   }

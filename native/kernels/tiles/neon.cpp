@@ -8,30 +8,23 @@ namespace {
 struct Neon : ArmFloats {
   static constexpr int kTileTokens = 3, kTileWidth = 2;
 
-  // The products of four rows with one token, four lanes to a row.
-  struct Products {
-    int16x8_t lower, upper;
-
-    NIBBLE_INLINE void add(bool first, int8x16_t weights, const Block& x, int quad) {
-      const auto inputs = (int8x16_t)splat<Ints>(load<int32_t>(x.codes + 4 * quad));
-      const int8x8_t a = vget_low_s8(weights), b = vget_low_s8(inputs);
-      lower = first ? vmull_s8(a, b) : vmlal_s8(lower, a, b);
-      upper = first ? vmull_high_s8(weights, inputs) : vmlal_high_s8(upper, weights, inputs);
-    }
-  };
-
-  // Quads `first` to `first + Quads` of a tile's width of rows.
-  template <int Bits, int Quads, int Tokens>
-  static NIBBLE_INLINE void multiply(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     int first, Products (&products)[Tokens][kTileWidth]) {
+  // Two quads times one token. `products` are four lanes a row, so two vectors to one of weights.
+  static NIBBLE_INLINE void multiply(const int8x16_t (&weights)[2][kTileWidth], const int8_t* codes,
+                                     bool fresh, int16x8_t (&products)[2 * kTileWidth]) {
     NIBBLE_UNROLL
-    for (int quad = first; quad < first + Quads; ++quad) {
+    for (int q = 0; q < 2; ++q) {
+      auto x = (int8x16_t)splat<Ints>(load<int32_t>(codes + 4 * q));
+      asm("" : "+w"(x));  // clang, knowing the halves equal, would shuffle the weights instead
       NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        NIBBLE_UNROLL
-        for (int v = 0; v < kTileWidth; ++v) {
-          const int8x16_t weights = load_quad<Bits>(codes + v * sizeof(Ints), quad);
-          products[t][v].add(quad == first, weights, x[t * stride], quad);
+      for (int v = 0; v < kTileWidth; ++v) {
+        const int8x16_t w = weights[q][v];
+        int16x8_t &lower = products[2 * v], &upper = products[2 * v + 1];
+        if (fresh && q == 0) {
+          lower = vmull_s8(vget_low_s8(w), vget_low_s8(x));
+          upper = vmull_high_s8(w, x);
+        } else {
+          lower = vmlal_s8(lower, vget_low_s8(w), vget_low_s8(x));
+          upper = vmlal_high_s8(upper, w, x);
         }
       }
     }
@@ -42,41 +35,58 @@ struct Neon : ArmFloats {
   static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
                                      Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
-    for (int at = 0; at < Width; at += kTileWidth) {
-      Products products[Tokens][kTileWidth];
-      multiply<4, kBlockColumns / 4>(codes + at * sizeof(Ints), x, stride, 0, products);
+    for (int first = 0; first < Width; first += kTileWidth) {
+      int16x8_t products[Tokens][2 * kTileWidth];
+      NIBBLE_UNROLL
+      for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
+        int8x16_t weights[2][kTileWidth];
+        load_step<4>(codes + first * sizeof(Ints), quad, weights);
+        NIBBLE_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+          multiply(weights, x[t * stride].codes + 4 * quad, quad == 0, products[t]);
+        }
+        pin(products);
+      }
       NIBBLE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         NIBBLE_UNROLL
         for (int v = 0; v < kTileWidth; ++v) {
-          const int16x8_t pairs = vpaddq_s16(products[t][v].lower, products[t][v].upper);
-          dots[t][at + v] = vpadalq_s16(splat<Ints>(x[t * stride].offset), pairs);
+          const int16x8_t halves = vpaddq_s16(products[t][2 * v], products[t][2 * v + 1]);
+          dots[t][first + v] = vpadalq_s16(splat<Ints>(x[t * stride].offset), halves);
         }
       }
     }
   }
 
-  // Only two products fit in int16, so they are widened after every second quad.
+  // Only two products fit in int16, so each step widens its own.
   template <int Tokens, int Width>
   static NIBBLE_INLINE void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride,
                                      Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      int32x4_t lower[Tokens], upper[Tokens];
+    for (int first = 0; first < Width; first += kTileWidth) {
+      int32x4_t sums[Tokens][2 * kTileWidth];
       NIBBLE_UNROLL
       for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
+        int8x16_t weights[2][kTileWidth];
+        load_step<8>(codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
-          Products products;
-          products.add(true, load_quad<8>(codes + v * sizeof(Ints), quad), x[t * stride], quad);
-          products.add(false, load_quad<8>(codes + v * sizeof(Ints), quad + 1), x[t * stride],
-                       quad + 1);
-          lower[t] = quad ? vpadalq_s16(lower[t], products.lower) : vpaddlq_s16(products.lower);
-          upper[t] = quad ? vpadalq_s16(upper[t], products.upper) : vpaddlq_s16(products.upper);
+          int16x8_t products[2 * kTileWidth];
+          multiply(weights, x[t * stride].codes + 4 * quad, true, products);
+          NIBBLE_UNROLL
+          for (int i = 0; i < 2 * kTileWidth; ++i) {
+            sums[t][i] = quad ? vpadalq_s16(sums[t][i], products[i]) : vpaddlq_s16(products[i]);
+          }
         }
+        pin(sums);
       }
       NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t) dots[t][v] = vpaddq_s32(lower[t], upper[t]);
+      for (int t = 0; t < Tokens; ++t) {
+        NIBBLE_UNROLL
+        for (int v = 0; v < kTileWidth; ++v) {
+          dots[t][first + v] = vpaddq_s32(sums[t][2 * v], sums[t][2 * v + 1]);
+        }
+      }
     }
   }
 };

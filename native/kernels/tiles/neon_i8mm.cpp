@@ -1,5 +1,5 @@
 // smmla multiplies two tokens by two rows over eight columns, twice the work of an sdot. Its sums
-// are the same integers, so a token without a partner can take sdot and no bit changes. So do int8
+// are the same integers, so an odd number of tokens can take sdot and no bit changes. So do int8
 // weights, whose shuffles would use up all that smmla saves.
 #include "kernels/tiles/arm_dotprod.h"
 #include "kernels/tiles/make_tiles.h"
@@ -40,6 +40,7 @@ struct I8mm : Dotprod {
           square = vmmlaq_s32(square, pair_inputs(first, second, true), high_nibbles(bytes));
         }
       }
+      pin(squares);
     }
     NIBBLE_UNROLL
     for (int t = 0; t + 1 < Tokens; t += 2) {

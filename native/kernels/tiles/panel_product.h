@@ -10,8 +10,8 @@ inline constexpr int kPrefetchBytes = 4096;
 
 // `Tokens` tokens times the `Width` vectors of rows that start at `row`, over all the columns.
 template <class Isa, int Bits, int Tokens, int Width>
-void quantized_tile(const Matrix& matrix, const uint8_t* weights, int row, const Block* x,
-                    float (*out)[kPanelRows]) {
+NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, int row,
+                                const Block* x, float (*out)[kPanelRows]) {
   using Floats = typename Isa::Floats;
   constexpr int kBlockBytes = kPanelRows * kBlockColumns * Bits / 8;
   const ptrdiff_t blocks = matrix.columns / kBlockColumns;

@@ -33,13 +33,8 @@ void quantize(const float* __restrict x, int blocks, Block* __restrict out) {
     const float largest = bit_cast<float>(largest_bits);
     const float inverse = largest > 0x1p-120f ? 127 / largest : 0;
 
-    int32_t sum = 0;
-    for (int i = 0; i < kBlockColumns; ++i) {
-      out->codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(x[i] * inverse + kRounder));
-      sum += out->codes[i];
-    }
+    out->offset = -8 * Isa::round_block(x, inverse, out->codes);
     out->scale = largest / 127;
-    out->offset = -8 * sum;
   }
 }
 

@@ -8,8 +8,13 @@
 // Tiles keep arrays of vectors in registers, which takes loops unrolled and helpers inlined.
 #define NIBBLE_INLINE inline __attribute__((always_inline))
 #define NIBBLE_UNROLL _Pragma("GCC unroll 32")
+// A tile that is a function of its own has every register to itself.
+#define NIBBLE_TILE __attribute__((noinline))
 
 namespace nibble {
+
+// Adding this to a small float rounds it to an integer, which the sum's low bits then hold.
+inline constexpr float kRounder = 0x1.8p23f;
 
 template <int Lanes>
 struct Vectors {
@@ -17,6 +22,16 @@ struct Vectors {
   typedef float Floats __attribute__((vector_size(4 * Lanes)));
   typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
+
+  // Rounds a block of x * inverse to codes, and returns their sum.
+  static NIBBLE_INLINE int32_t round_block(const float* x, float inverse, int8_t* codes) {
+    int32_t sum = 0;
+    for (int i = 0; i < kBlockColumns; ++i) {
+      codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(x[i] * inverse + kRounder));
+      sum += codes[i];
+    }
+    return sum;
+  }
 };
 
 template <class Vector>
@@ -72,9 +87,6 @@ static NIBBLE_INLINE void with_constant(int count, const Function& function) {
   }
   function(std::integral_constant<int, Most>{});
 }
-
-// Adding this to a small float rounds it to an integer, which the sum's low bits then hold.
-inline constexpr float kRounder = 0x1.8p23f;
 
 // exp(x) to about 2e-7: 0 below -87, finite above 88, and NaN for NaN.
 template <class Isa>
