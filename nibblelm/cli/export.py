@@ -13,6 +13,7 @@ from nibblelm.cli.output import progress_bars, table
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
   nibblelm export smollm2 --max-size 90 --calibrate chats.jsonl --output-pte-path smol.pte
+  nibblelm export smollm2 --backend xnnpack --output-pte-path phone.pte
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
@@ -41,8 +42,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="fit the rounding to text that the model samples (auto, the default) or to your text "
         "or JSON Lines; off is quick, and several times further from the float model",
     )
-    add("--backend", choices=["fused"], default="fused", help="the operators that the file uses")
-    add("--max-seq-length", type=flags.positive, metavar="N", help="the file's default context")
+    add(
+        "--backend",
+        choices=["fused", "xnnpack"],
+        default="fused",
+        help="fused (the default) is the fastest; xnnpack also runs in stock ExecuTorch phone apps",
+    )
+    add(
+        "--max-seq-length",
+        type=flags.positive,
+        metavar="N",
+        help="the file's default context; with xnnpack, also its longest (default there: 2,048)",
+    )
     flags.add_device(parser)
 
     add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
@@ -59,6 +70,7 @@ def run(args: Namespace) -> None:
     from nibblelm.cli.summary import summary
     from nibblelm.export import export_model
 
+    cautions: list[str] = []
     with progress_bars() as progress:
         manifest = export_model(
             source,
@@ -73,9 +85,12 @@ def run(args: Namespace) -> None:
             check=args.check,
             max_kl=args.max_kl,
             progress=progress,
+            warn=cautions.append,
         )
     verdict = ("Check", "passed" if args.check else "skipped; `nibblelm check` runs it")
     print(f"\n{table([*summary(args.output_pte_path, manifest), verdict])}", file=sys.stderr)
+    for caution in cautions:
+        print(f"\nWarning: {caution}", file=sys.stderr)
 
 
 def prepare_to_export(what: str) -> None:

@@ -7,7 +7,13 @@ from pathlib import Path
 from nibblelm.cli.output import megabytes
 from nibblelm.runtime.manifest import Manifest, StoredMatrix
 
-RUNS_IN = {"fused": "nibblelm, or a C++ app that links its operators; not a stock ExecuTorch app"}
+RUNS_IN = {
+    "fused": [
+        "nibblelm, or a C++ app that links its operators",
+        "not a stock ExecuTorch app: phone apps want --backend xnnpack",
+    ],
+    "xnnpack": ["nibblelm, or any ExecuTorch app that links XNNPACK and the LLM kernels"],
+}
 
 # Counts are of the checkpoint's linears, some of which are stored as one matrix.
 FUSED_LINEARS = {"qkv": 3, "gate_up": 2}
@@ -25,20 +31,25 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
         linears = FUSED_LINEARS.get(name.rpartition(".")[2], 1)
         formats[storage(matrix)] += linears
         if matrix.asked_group_size:
-            fallbacks[fallback(matrix)] += linears
+            fallbacks[fallback(matrix, manifest.backend)] += linears
     notes = [f"{linear_count(linears)}: {note}" for note, linears in fallbacks.items()]
     if embedding.asked_group_size:
-        notes.append(f"the embedding: {fallback(embedding)}")
+        notes.append(f"the embedding: {fallback(embedding, manifest.backend)}")
 
     yield "Model", f"{manifest.model}, {manifest.parameters / 1e6:,.1f}M weights"
-    yield "Embedding", storage(embedding) + (", shared with the head" if tied else "")
+    sharing = (
+        "stored again for the head" if manifest.backend == "xnnpack" else "shared with the head"
+    )
+    yield "Embedding", storage(embedding) + (f", {sharing}" if tied else "")
     yield from labelled("Linears", [f"{linears} in {form}" for form, linears in formats.items()])
     yield from labelled("Group-size fallbacks", notes or ["none"])
     yield "Rounding", rounding(manifest)
     yield "Activations", manifest.activations
     yield "Bits per weight", f"{8 * manifest.weight_bytes / manifest.parameters:.2f}"
     yield "File", f"{path}, {megabytes(path.stat().st_size)}"
-    yield "Runs in", RUNS_IN[manifest.backend]
+    if memory := manifest.program.memory_bytes:
+        yield "Memory", f"about {megabytes(memory)} with all {manifest.max_context:,} tokens in use"
+    yield from labelled("Runs in", RUNS_IN[manifest.backend])
 
 
 def rounding(manifest: Manifest) -> str:
@@ -57,7 +68,9 @@ def storage(matrix: StoredMatrix) -> str:
     return f"{matrix.encoding}, groups of {matrix.group_size}"
 
 
-def fallback(matrix: StoredMatrix) -> str:
+def fallback(matrix: StoredMatrix, backend: str) -> str:
+    if backend == "xnnpack" and storage(matrix) == "int8, a scale per row":
+        return f"a scale per row, since XNNPACK's int8 has no groups of {matrix.asked_group_size}"
     return (
         f"groups of {matrix.group_size}, "
         f"since {matrix.asked_group_size} does not fit width {matrix.columns}"

@@ -6,9 +6,21 @@ from pathlib import Path
 
 from torch import Tensor
 
+from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix, ScaleRule
+from nibblelm.quant.plan import Storage
+from nibblelm.runtime.manifest import TextConfig
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class ProgramSettings:
+    context: int
+    text: TextConfig
 
 
 @dataclass(frozen=True)
@@ -16,12 +28,20 @@ class WrittenProgram:
     features: frozenset[str]  # what a runtime needs for it, beyond what the formats imply
     max_step_tokens: int
     matrix_bytes: dict[str, int]
+    memory_bytes: int | None = None  # to run it, where the program fixes that
 
 
 @dataclass(frozen=True)
 class Backend:
     name: str
     scales: ScaleRule
+    storage: Storage
     activations: str  # in words, for the manifest
     round_activations: Callable[[Tensor], Tensor]
-    write_program: Callable[[Weights[Matrix], Path, Progress], WrittenProgram]
+    default_context: int  # unless the model's is shorter
+    fixed_context: bool  # whether the program holds its cache, so that no run can choose a longer
+    # An upper bound on what a program holds beside its weights, for a context.
+    overhead_bytes: Callable[[ModelSpec, int], int]
+    write_program: Callable[[Weights[Matrix], ProgramSettings, Path, Progress], WrittenProgram]
+    # What to write beside an output, for a context.
+    side_files: Callable[[Path, Checkpoint, int, Warn], dict[Path, bytes]] = lambda *_: {}

@@ -6,15 +6,20 @@ import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
 from executorch.exir.passes import MemoryPlanningPass
 
-from nibblelm.export.backend import Backend, WrittenProgram
+from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
 from nibblelm.export.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.activations import round_activations
 from nibblelm.quant.matrix import Matrix, ScaleRule
+from nibblelm.quant.plan import ANY_FORMAT
+
+_LAYER_BYTES = 6_000  # an upper bound on a layer's instructions and padding
 
 
-def write_program(weights: Weights[Matrix], path: Path, progress: Progress) -> WrittenProgram:
+def write_program(
+    weights: Weights[Matrix], settings: ProgramSettings, path: Path, progress: Progress
+) -> WrittenProgram:
     decoder = FusedDecoder(weights, progress)
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False),
@@ -32,7 +37,11 @@ def write_program(weights: Weights[Matrix], path: Path, progress: Progress) -> W
 FUSED = Backend(
     name="fused",
     scales=ScaleRule(torch.float16, signed=True),
+    storage=ANY_FORMAT,
     activations="int8 per 32 inputs",
     round_activations=round_activations,
+    default_context=8192,
+    fixed_context=False,
+    overhead_bytes=lambda spec, context: spec.n_layers * _LAYER_BYTES,
     write_program=write_program,
 )

@@ -1,16 +1,20 @@
 """The steps of an export, in order."""
 
 import os
+import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from nibblelm.errors import NibbleError
 from nibblelm.export.acceptance import check_in_new_process, record_acceptance
+from nibblelm.export.backend import Backend, Warn
 from nibblelm.export.fused import FUSED
 from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.writing import write_artifact
+from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import replacing
 from nibblelm.models.checkpoint import Checkpoint, open_checkpoint
 from nibblelm.models.source import ModelSource
@@ -18,8 +22,7 @@ from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.runtime.manifest import Manifest
 
-BACKENDS = {backend.name: backend for backend in (FUSED,)}
-DEFAULT_CONTEXT_LIMIT = 8192
+BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK)}
 
 
 def export_model(
@@ -36,10 +39,11 @@ def export_model(
     check: bool = True,
     max_kl: float | None = None,
     progress: Progress = silent,
+    warn: Warn = warnings.warn,
 ) -> Manifest:
     """Quantize `model` and write it to `output`, which changes only if all goes well.
 
-    The arguments are the `export` command's flags.
+    The arguments are the `export` command's flags. `warn` hears of what will not stop the export.
     """
     output = Path(output)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
@@ -56,12 +60,15 @@ def export_model(
     # The work folder lies beside the output, since the system's is often held in memory.
     with (
         replacing(output) as draft,
+        ExitStack() as side_drafts,
         TemporaryDirectory(".work", f".{output.name}.", output.parent) as folder,
     ):
         checkpoint = open_checkpoint(source)
-        context = _default_context(checkpoint, max_seq_length)
+        context = _default_context(checkpoint, target, max_seq_length)
+        for path, content in target.side_files(output, checkpoint, context, warn).items():
+            side_drafts.enter_context(replacing(path)).write_bytes(content)
         quantized = quantize_model(
-            checkpoint, recipe, target, calibrate, len(user_probes), Path(folder), progress
+            checkpoint, recipe, target, context, calibrate, len(user_probes), Path(folder), progress
         )
         test = record_acceptance(checkpoint, quantized.weights, target, user_probes, progress)
         members = {"acceptance.json": test}
@@ -74,10 +81,10 @@ def export_model(
     return manifest
 
 
-def _default_context(checkpoint: Checkpoint, asked: int | None) -> int:
+def _default_context(checkpoint: Checkpoint, backend: Backend, asked: int | None) -> int:
     longest = checkpoint.spec.context
     if asked is None:
-        return min(longest, DEFAULT_CONTEXT_LIMIT)
+        return min(longest, backend.default_context)
     if not 1 <= asked <= longest:
         raise NibbleError(
             f"--max-seq-length is {asked:,}, but {checkpoint.name} takes 1 to {longest:,} tokens."

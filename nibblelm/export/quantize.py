@@ -27,22 +27,22 @@ from nibblelm.runtime.manifest import Calibration
 # Upper bounds on what a file holds beside its weights.
 _FIXED_BYTES = 100_000  # the manifest and the standard probes
 _PROBE_BYTES = 30_000
-_LAYER_BYTES = 6_000  # of instructions and padding
 
 
 def quantize_model(
     checkpoint: Checkpoint,
     recipe: Recipe,
     backend: Backend,
+    context: int,
     calibrate: str | os.PathLike[str],
     user_probes: int,
     folder: Path,
     progress: Progress,
 ) -> QuantizedModel:
     """The weights are kept in `folder`, which must outlive the result."""
-    plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype)
+    plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype, backend.storage)
     store = WeightStore(checkpoint.spec, folder)
-    spare_bytes = _spare_bytes(checkpoint, recipe, plan, user_probes)
+    spare_bytes = _spare_bytes(checkpoint, recipe, plan, backend, context, user_probes)
     has_int4 = any(format.encoding == "int4" for format in plan.values())
 
     if calibrate == "off" and recipe.has_budget and has_int4:
@@ -64,7 +64,8 @@ def quantize_model(
         origin, tokens = "file", read_tokens(checkpoint, Path(calibrate))
     rotated = RotatedWeights(checkpoint)
     if spare_bytes:
-        plan = spend(spare_bytes, plan, checkpoint.spec, estimate_losses(rotated, tokens, progress))
+        losses = estimate_losses(rotated, tokens, progress)
+        plan = spend(spare_bytes, plan, checkpoint.spec, losses, backend.storage)
     Calibrator(rotated, plan, backend.scales).fill(store, tokens, progress)
     return QuantizedModel(checkpoint, recipe, plan, store, Calibration(origin, tokens.numel()))
 
@@ -82,11 +83,18 @@ def _sample(checkpoint: Checkpoint, path: Path, progress: Progress) -> Tensor:
 
 
 def _spare_bytes(
-    checkpoint: Checkpoint, recipe: Recipe, plan: dict[str, Format], user_probes: int
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    plan: dict[str, Format],
+    backend: Backend,
+    context: int,
+    user_probes: int,
 ) -> int:
     """What the recipe's budget leaves over once `plan` is paid for."""
     spec, shapes = checkpoint.spec, checkpoint.spec.matrix_shapes()
-    planned = sum(plan[name].stored_bytes(*shape) for name, shape in shapes.items())
+    planned = sum(
+        backend.storage.cost(spec, name, plan[name], shape) for name, shape in shapes.items()
+    )
     if recipe.max_size_mb is None:
         weights = sum(rows * columns for rows, columns in shapes.values())
         return max(int((recipe.bits_per_weight or 0) * weights / 8) - planned, 0)
@@ -97,7 +105,8 @@ def _spare_bytes(
     )
     least = (
         planned
-        + spec.n_layers * (_LAYER_BYTES + 2 * layer.ffn_norm.nbytes + biases)
+        + backend.overhead_bytes(spec, context)
+        + spec.n_layers * (2 * layer.ffn_norm.nbytes + biases)
         + (2 * Format("fp16").stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
         + len(zlib.compress(checkpoint.tokenizer_file))
         + _FIXED_BYTES

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from nibblelm.export.archive import append_members
-from nibblelm.export.backend import Backend, WrittenProgram
+from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
@@ -42,7 +42,8 @@ def write_artifact(
     members: dict[str, bytes],
     progress: Progress,
 ) -> Manifest:
-    written = backend.write_program(model.weights, path, progress)
+    settings = ProgramSettings(context, model.checkpoint.text)
+    written = backend.write_program(model.weights, settings, path, progress)
     manifest = _describe(path, written, model, backend, context)
     append_members(
         path,
@@ -79,10 +80,12 @@ def _describe(
         exported_by=f"nibblelm {version('nibblelm')}",
         model=checkpoint.name,
         backend=backend.name,
-        program=ProgramInfo(path.stat().st_size, digest, written.max_step_tokens),
+        program=ProgramInfo(
+            path.stat().st_size, digest, written.max_step_tokens, written.memory_bytes
+        ),
         spec=asdict(spec),
         vocab_size=spec.vocab_size,
-        max_context=spec.context,
+        max_context=context if backend.fixed_context else spec.context,
         default_context=context,
         cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
         recipe=model.recipe.as_json(),

@@ -1,4 +1,4 @@
-"""The dynamic int8 rounding that the fused kernels apply to a quantized linear's input."""
+"""The dynamic int8 rounding that kernels apply to a quantized linear's input."""
 
 import torch
 from torch import Tensor
@@ -16,3 +16,11 @@ def round_activations(x: Tensor) -> Tensor:
     inverse = torch.full_like(peak, 127) / peak
     codes = (blocks * inverse.nan_to_num(posinf=0)).round()
     return (codes * (peak / 127)).flatten(-2)[..., :width]
+
+
+def round_per_token(x: Tensor) -> Tensor:
+    """As XNNPACK rounds: 256 levels from each token's least input to its greatest, and one at 0."""
+    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+    inverse = (torch.full_like(low, 255) / (high - low)).nan_to_num(posinf=1)
+    lowest = (low * inverse).round()
+    return (x * inverse).round().clamp(lowest, lowest + 255) / inverse

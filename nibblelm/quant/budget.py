@@ -1,22 +1,28 @@
 """Spending spare bytes where they buy the most quality."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from nibblelm.models.spec import ModelSpec
-from nibblelm.quant.plan import Format
+from nibblelm.quant.plan import ANY_FORMAT, Format, Storage
+from nibblelm.quant.recipe import Scheme
 
 
 def spend(
-    spare_bytes: int, plan: dict[str, Format], spec: ModelSpec, losses: Mapping[str, float]
+    spare_bytes: int,
+    plan: dict[str, Format],
+    spec: ModelSpec,
+    losses: Mapping[str, float],
+    storage: Storage = ANY_FORMAT,
 ) -> dict[str, Format]:
     """Give 8 bits to the 4-bit matrices that lose the most for each byte, while they fit."""
-    wider = {name: replace(f, encoding="int8") for name, f in plan.items() if f.encoding == "int4"}
-    costs = {
-        name: wider[name].stored_bytes(*shape) - plan[name].stored_bytes(*shape)
-        for name, shape in spec.matrix_shapes().items()
-        if name in wider
-    }
+    wider, costs = {}, {}
+    for name, shape in spec.matrix_shapes().items():
+        if (narrow := plan[name]).encoding == "int4":
+            scheme = Scheme(8, narrow.asked_group_size or narrow.group_size)
+            wider[name] = wide = storage.quantized(spec, name, scheme, shape[1])
+            costs[name] = storage.cost(spec, name, wide, shape) - storage.cost(
+                spec, name, narrow, shape
+            )
     chosen = {}
     for name in sorted(wider, key=lambda name: losses[name] / costs[name], reverse=True):
         if costs[name] <= spare_bytes:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from nibblelm.errors import NibbleError
 from nibblelm.models.spec import ModelSpec
 from nibblelm.quant.matrix import BLOCK
 from nibblelm.quant.recipe import FloatType, Recipe, Scheme
@@ -33,28 +34,63 @@ class Format:
         return weights * self.bits // 8 + (2 * weights // self.group_size if self.group_size else 0)
 
 
+@dataclass(frozen=True)
+class Storage:
+    """What a back end can store, so that a plan is fitted and priced before anything is rounded."""
+
+    int8_linear_groups: bool = True  # if not, an int8 linear has one fp32 scale a row
+    bf16: bool = True
+    shared_table: bool = True  # if not, a tied table is stored for the lookup and for the head
+
+    def quantized(self, spec: ModelSpec, name: str, scheme: Scheme, width: int) -> Format:
+        padded = width + -width % BLOCK
+        asked = scheme.group_size or padded
+        sizes = range(BLOCK, min(asked, padded) + 1, BLOCK)
+        size = max((size for size in sizes if padded % size == 0), default=BLOCK)
+        if self._has_row_scales(spec, name, scheme.bits):
+            size = padded
+        return Format(
+            "int4" if scheme.bits == 4 else "int8", size, None if size == asked else asked
+        )
+
+    def floating(self, asked: FloatType | None, checkpoint_dtype: torch.dtype) -> Format:
+        if asked == "bf16" and not self.bf16:
+            raise NibbleError(
+                "The recipe leaves weights in bf16, which this back end cannot store. "
+                "Quantize them, or use --dtype fp16 or fp32."
+            )
+        encoding = asked or FLOAT_NAMES[checkpoint_dtype]
+        return Format("fp32" if encoding == "bf16" and not self.bf16 else encoding)
+
+    def cost(self, spec: ModelSpec, name: str, format: Format, shape: tuple[int, int]) -> int:
+        """The most bytes that a matrix takes in the file."""
+        copies = 2 if name == "embedding" and spec.tied and not self.shared_table else 1
+        wider_scales = 2 * shape[0] if self._has_row_scales(spec, name, format.bits) else 0
+        return copies * format.stored_bytes(*shape) + wider_scales
+
+    def _has_row_scales(self, spec: ModelSpec, name: str, bits: int) -> bool:
+        is_linear = name != "embedding" or spec.tied
+        return bits == 8 and is_linear and not self.int8_linear_groups
+
+
+ANY_FORMAT = Storage()
+
+
 def plan_formats(
-    recipe: Recipe, spec: ModelSpec, checkpoint_dtype: torch.dtype
+    recipe: Recipe, spec: ModelSpec, checkpoint_dtype: torch.dtype, storage: Storage = ANY_FORMAT
 ) -> dict[str, Format]:
     """Formats by the matrices' names in the manifest. A tied model has no "head"."""
-    stored = FLOAT_NAMES[checkpoint_dtype]
 
-    def fit(scheme: Scheme | None, width: int) -> Format:
-        return Format(recipe.dtype or stored) if scheme is None else _fit_groups(scheme, width)
+    def fit(name: str, scheme: Scheme | None, width: int) -> Format:
+        if scheme is None:
+            return storage.floating(recipe.dtype, checkpoint_dtype)
+        return storage.quantized(spec, name, scheme, width)
 
     tables = {
         "embedding": recipe.embedding or (recipe.head if spec.tied else None),
         "head": recipe.head,
     }
     return {
-        name: fit(tables.get(name, recipe.layers), width)
+        name: fit(name, tables.get(name, recipe.layers), width)
         for name, (_, width) in spec.matrix_shapes().items()
     }
-
-
-def _fit_groups(scheme: Scheme, width: int) -> Format:
-    padded = width + -width % BLOCK
-    asked = scheme.group_size or padded
-    sizes = range(BLOCK, min(asked, padded) + 1, BLOCK)
-    size = max((size for size in sizes if padded % size == 0), default=BLOCK)
-    return Format("int4" if scheme.bits == 4 else "int8", size, None if size == asked else asked)

@@ -60,6 +60,7 @@ class ProgramInfo:
     bytes: Count
     sha256: str
     max_step_tokens: Count
+    memory_bytes: int | None = None  # an estimate, for a program that holds its own cache
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from nibblelm.quant.activations import round_activations
+from nibblelm.quant.activations import round_activations, round_per_token
 
 
 def test_ties_go_to_even_and_blocks_are_independent():
@@ -17,3 +17,16 @@ def test_matches_float32_arithmetic_exactly():
     peak, top = np.abs(x).max(-1, keepdims=True), np.float32(127)
     expected = np.rint(x * (top / peak)) * (peak / top)
     assert np.array_equal(round_activations(torch.from_numpy(x)).numpy(), expected)
+
+
+def test_per_token_rounding_keeps_zero_and_spans_each_row_in_256_levels():
+    x = (
+        torch.randn(20, 4000, generator=torch.Generator().manual_seed(0))
+        + torch.arange(20)[:, None]
+    )
+    x[:, 0], x[-1] = 0, 0
+    rounded = round_per_token(x)
+    steps = (x.amax(1) - x.amin(1)) / 255
+    assert not rounded[:, 0].any()
+    assert ((rounded - x).abs().amax(1) <= 0.501 * steps).all()
+    assert max(len(row.unique()) for row in rounded) <= 256

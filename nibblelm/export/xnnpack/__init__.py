@@ -1,0 +1,23 @@
+"""The `xnnpack` back end: a .pte of ExecuTorch's stock operators, which any of its apps runs."""
+
+import torch
+
+from nibblelm.export.backend import Backend
+from nibblelm.export.xnnpack.app import app_files
+from nibblelm.export.xnnpack.decoder import overhead_bytes, write_program
+from nibblelm.quant.activations import round_per_token
+from nibblelm.quant.matrix import ScaleRule
+from nibblelm.quant.plan import Storage
+
+XNNPACK = Backend(
+    name="xnnpack",
+    scales=ScaleRule(torch.bfloat16, signed=False),
+    storage=Storage(int8_linear_groups=False, bf16=False, shared_table=False),
+    activations="asymmetric int8 per token",
+    round_activations=round_per_token,
+    default_context=2048,
+    fixed_context=True,
+    overhead_bytes=overhead_bytes,
+    write_program=write_program,
+    side_files=app_files,
+)

@@ -1,0 +1,134 @@
+"""What an app needs beside the program, since the stock runner knows no template or archive."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+import msgspec
+
+from nibblelm.errors import NibbleError
+from nibblelm.export.backend import Warn
+from nibblelm.export.probes import QUESTION, TEXTS
+from nibblelm.export.xnnpack import stock_tokenizer
+from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.runtime.prompts import PromptEncoder
+from nibblelm.runtime.template import ChatTemplate
+from nibblelm.runtime.tokenizer import open_tokenizer
+
+_TOKENIZER_SUFFIXES = {"huggingface": ".tokenizer.json", "sentencepiece": ".tokenizer.model"}
+_SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character
+
+
+@dataclass(frozen=True)
+class Markers:
+    before: str
+    after: str
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Each `after` runs up to where the reply begins, but for the system message's."""
+
+    first_user: Markers
+    next_user: Markers | None  # `before` closes the last reply
+    system: Markers | None  # with its text, these take the place of `first_user.before`
+
+
+@dataclass(frozen=True)
+class GoldenPrompt:
+    text: str
+    num_bos: int
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class AppSettings:
+    model: str
+    tokenizer: str
+    max_context: int
+    num_bos: int
+    stop_ids: tuple[int, ...]
+    turns: Turns | None
+    golden_prompt: GoldenPrompt
+    stock_tokenizer_agrees: bool
+
+
+def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) -> dict[Path, bytes]:
+    config, spec = checkpoint.text, checkpoint.spec
+    tokenizer = open_tokenizer(config.tokenizer, checkpoint.tokenizer_file)
+    encode = PromptEncoder(tokenizer, config, spec.vocab_size, spec.context).encode_text
+
+    def prompt(text: str) -> GoldenPrompt:
+        ids = encode(text)
+        return GoldenPrompt(text, len(ids) - len(tokenizer.encode(text)), ids)
+
+    turns = None
+    if config.chat_template is not None:
+        turns = _turns(ChatTemplate(config.chat_template, config.special_tokens, tokenizer))
+    markers = Markers("", "") if turns is None else turns.first_user
+    golden = prompt(markers.before + QUESTION + markers.after)
+    prompts = {"the golden prompt": golden}
+    prompts |= {f"the {name} probe": prompt(text) for name, text in TEXTS.items()}
+
+    if fault := _stock_fault(checkpoint, prompts):
+        warn(
+            f"ExecuTorch's own tokenizer {fault}, so a stock app may answer worse than nibblelm "
+            "does. Have the app tokenize with the model's own library."
+        )
+    tokenizer_path = output.with_suffix(_TOKENIZER_SUFFIXES[config.tokenizer])
+    settings = AppSettings(
+        model=output.name,
+        tokenizer=tokenizer_path.name,
+        max_context=context,
+        num_bos=golden.num_bos,
+        stop_ids=config.stop_ids,
+        turns=turns,
+        golden_prompt=golden,
+        stock_tokenizer_agrees=fault is None,
+    )
+    document = json.dumps(msgspec.to_builtins(settings), indent=2) + "\n"
+    return {
+        tokenizer_path: checkpoint.tokenizer_file,
+        output.with_suffix(".app.json"): document.encode(),
+    }
+
+
+def _turns(template: ChatTemplate) -> Turns | None:
+    def around(*roles: str) -> list[str]:
+        """The text around these messages. There is none if the template refuses or drops one."""
+        with suppress(NibbleError):
+            pieces = template.render([{"role": r, "content": _SLOT} for r in roles]).split(_SLOT)
+            if len(pieces) == len(roles) + 1:
+                return pieces
+        return []
+
+    first, later = around("user"), around("user", "assistant", "user")
+    system = around("system", "user")
+    if not first:
+        return None
+    return Turns(
+        first_user=Markers(*first),
+        next_user=Markers(*later[2:]) if later else None,
+        system=Markers(*system[:2]) if system else None,
+    )
+
+
+def _stock_fault(checkpoint: Checkpoint, prompts: dict[str, GoldenPrompt]) -> str | None:
+    kind = checkpoint.text.tokenizer
+    with NamedTemporaryFile(suffix=_TOKENIZER_SUFFIXES[kind]) as file:
+        file.write(checkpoint.tokenizer_file)
+        file.flush()
+        request = [kind, file.name, [(prompt.text, prompt.num_bos) for prompt in prompts.values()]]
+        command = [sys.executable, "-P", stock_tokenizer.__file__]
+        done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
+    if done.returncode != 0:
+        return "fails on this model's tokenizer file"
+    stock_ids = json.loads(done.stdout.splitlines()[-1])
+    differing = [
+        name for name, ids in zip(prompts, stock_ids, strict=True) if ids != prompts[name].ids
+    ]
+    return f"gives other ids than the model's for {', '.join(differing)}" if differing else None
