@@ -3,11 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 GIBBERISH := PATH="$(abspath $(BIN)):$$PATH" ci/gibberish
+ARM := $(BIN)/python ci/arm
 
 NATIVE_SOURCES := $(shell find native -type f)
 CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-quick test-full gibberish lint format
+.PHONY: demo test test-quick test-full gibberish arm lint format
 
 demo: $(INSTALLED)
 	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
@@ -16,6 +17,7 @@ demo: $(INSTALLED)
 test: lint
 	$(BIN)/pytest -m "not slow"
 	$(GIBBERISH)
+	$(ARM)
 
 test-quick: lint
 	$(BIN)/pytest -m "not slow and not real_model"
@@ -23,9 +25,13 @@ test-quick: lint
 test-full: lint
 	$(BIN)/pytest
 	$(GIBBERISH)
+	$(ARM)
 
 gibberish: $(INSTALLED)
 	$(GIBBERISH)
+
+arm: $(INSTALLED)
+	$(ARM)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
