@@ -19,6 +19,20 @@ using executorch::extension::Module;
 constexpr char kMethod[] = "forward";
 constexpr size_t kOverread = 64;  // XNNPACK's kernels read whole vectors past a tensor's end
 
+// Ours, and the core's arithmetic on sizes. ExecuTorch would find those by itself, but only after
+// logging errors, which show if its Python package has taken the log over.
+std::vector<et::Kernel> kernels() {
+  std::vector<et::Kernel> all = kernels_of<kStockOperators>();
+  for (const et::Kernel& kernel : et::get_registered_kernels()) {
+    const std::string_view name = kernel.name_;
+    if (name.rfind("executorch_prim::", 0) == 0 || name == "aten::sym_size.int" ||
+        name == "aten::_local_scalar_dense") {
+      all.push_back(kernel);
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 XnnpackProgram::XnnpackProgram(const std::filesystem::path& path, int threads,
@@ -27,8 +41,7 @@ XnnpackProgram::XnnpackProgram(const std::filesystem::path& path, int threads,
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
   plan_memory();
   const SharedPool::Turn turn(pool_);
-  check(module_.load_method(kMethod, &*planned_memory_, nullptr, nullptr,
-                            kernels_of<kStockOperators>()),
+  check(module_.load_method(kMethod, &*planned_memory_, nullptr, nullptr, kernels()),
         "load the program");
 }
 

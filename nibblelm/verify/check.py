@@ -28,10 +28,11 @@ class Tolerance:
     exact_decode: bool
 
 
-# Two runs that round independently are about twice the noise apart.
+# Two runs that round independently are about twice the noise apart. `xnnpack` rounds more coarsely,
+# which leaves less room between its noise and a mild fault.
 TOLERANCES = {
     "fused": Tolerance(noise_factor=5, floor=5e-4, exact_decode=True),
-    "xnnpack": Tolerance(noise_factor=5, floor=5e-4, exact_decode=False),
+    "xnnpack": Tolerance(noise_factor=4, floor=5e-4, exact_decode=False),
 }
 
 _COPY_AGAIN = "Copy or export the file again."
