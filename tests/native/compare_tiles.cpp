@@ -128,6 +128,26 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
   return y;
 }
 
+// The two products of attention over a float cache: scores, then weighted values.
+Floats run_float_products(Executor& executor, int seed, int chunk) {
+  Random random(seed);
+  const int rows = random.between(1, 13), depth = random.between(1, 70);
+  const int keys = random.between(1, 30), columns = kWidestVector * random.between(1, 5);
+  const Floats queries = random.reals(rows * depth), right = random.reals(keys * depth);
+  const Floats values = random.reals(keys * columns);
+
+  const int stride = keys + 3;  // dot_rows may spoil three columns
+  Floats scores(rows * stride), y = random.reals(rows * columns);
+  for (int at = 0; at < rows; at += chunk) {
+    const int count = std::min(chunk, rows - at);
+    executor.tiles.dot_rows({&queries[at * depth], depth, right.data(), depth, &scores[at * stride],
+                             stride, count, keys, depth});
+    executor.tiles.multiply_floats({&scores[at * stride], stride, values.data(), columns,
+                                    &y[at * columns], columns, count, columns, keys});
+  }
+  return y;
+}
+
 Floats run_rms_norm(Executor& executor, int seed, int) {
   Random random(seed);
   const int count = random.between(1, 200);
@@ -180,10 +200,13 @@ struct Case {
   float tolerance;
 };
 
-constexpr Case kCases[] = {
-    {"linear", run_linear, kTolerance},     {"attention", run_attention, kTolerance},
-    {"rms_norm", run_rms_norm, kTolerance}, {"softmax", run_softmax, kTolerance},
-    {"quantize", run_quantize, 0},          {"to_halves", run_to_halves, 0}};
+constexpr Case kCases[] = {{"linear", run_linear, kTolerance},
+                           {"attention", run_attention, kTolerance},
+                           {"rms_norm", run_rms_norm, kTolerance},
+                           {"softmax", run_softmax, kTolerance},
+                           {"float products", run_float_products, kTolerance},
+                           {"quantize", run_quantize, 0},
+                           {"to_halves", run_to_halves, 0}};
 
 bool close(const Floats& actual, const Floats& expected, float tolerance) {
   float largest = 0;

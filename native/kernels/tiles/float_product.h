@@ -41,12 +41,13 @@ NIBBLE_INLINE void float_tile(const FloatProduct<Element>& p, int row, int colum
 
 // Covers the columns with tiles `Width` vectors wide, and what is left with narrower ones.
 template <class Isa, int Rows, int Width, class Element>
-NIBBLE_TILE void float_strip(const FloatProduct<Element> p, int row, int column) {
+NIBBLE_TILE void float_strip(const FloatProduct<Element>& product, int row, int column) {
+  const FloatProduct<Element> p = product;  // which the stores then cannot alias
   for (; column + Width * Isa::kLanes <= p.columns; column += Width * Isa::kLanes) {
     float_tile<Isa, Rows, Width>(p, row, column);
   }
   if constexpr (Width > 1) {
-    if (column < p.columns) float_strip<Isa, Rows, Width / 2>(p, row, column);
+    if (column < p.columns) float_strip<Isa, Rows, Width / 2>(product, row, column);
   }
 }
 
