@@ -47,6 +47,20 @@ def test_an_arm_host_tries_all_that_it_has_and_must_choose_the_best(arm, feature
     assert [cpu.environment.get("NIBBLELM_KERNELS") for cpu in cpus] == [*kernels[:-1], None]
 
 
+def test_a_missing_tool_is_installed_by_root_and_named_to_others(arm, monkeypatch):
+    commands = []
+    monkeypatch.setattr("aarch64.run", lambda *command, **_: commands.append(command))
+    monkeypatch.setattr("shutil.which", lambda tool: tool != "qemu-aarch64")
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    with pytest.raises(arm["Failure"], match=r"sudo apt-get install .* qemu-user$"):
+        arm["install_tools"]()
+    assert not commands
+
+    monkeypatch.setattr("os.geteuid", lambda: 0)
+    arm["install_tools"]()
+    assert [command[-1] for command in commands] == ["update", "qemu-user"]
+
+
 @pytest.mark.slow
 def test_a_broken_neon_kernel_fails(tiny_artifact, tmp_path):
     for folder in ("ci", "native", "nibblelm", "tests"):

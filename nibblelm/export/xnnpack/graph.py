@@ -53,8 +53,14 @@ class Node:
         if size == self.shape[axis]:
             return self
         offsets, shape = _with((0,) * len(self.shape), axis, start), _with(self.shape, axis, size)
-        fields = {"num_dims": len(shape), "offsets": offsets, "sizes": shape}
-        return self.graph.add(xnn.XNNStaticSlice, shape, input_id=self.id, **fields)
+        return self.graph.add(
+            xnn.XNNStaticSlice,
+            shape,
+            input_id=self.id,
+            num_dims=len(shape),
+            offsets=offsets,
+            sizes=shape,
+        )
 
     # The rest work along the last axis.
 

@@ -1,0 +1,8 @@
+# An app's own project. Configure it with -DEXECUTORCH_ROOT=<the executorch folder of its wheel>.
+cmake_minimum_required(VERSION 3.21...3.31)
+project(nibblelm_example LANGUAGES CXX)
+
+add_subdirectory(../.. nibblelm EXCLUDE_FROM_ALL)
+
+add_executable(generate generate.cpp)
+target_link_libraries(generate PRIVATE nibblelm::operators)
