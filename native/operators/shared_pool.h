@@ -18,7 +18,7 @@ class SharedPool {
  public:
   explicit SharedPool(int threads);
 
-  // As many as were asked for, unless the pool has fewer.
+  // As many as were asked for, unless the pool has fewer. On macOS, one or all.
   int threads() const { return threads_; }
 
   // While one lives, the pool is this thread's alone.

@@ -75,8 +75,9 @@ def test_sizes_that_the_file_cannot_give_are_refused(artifact):
 def test_models_keep_their_own_thread_counts(artifact):
     models = [nibblelm.load(artifact, threads=threads) for threads in (2, 1, 256)]
     assert models[1].threads == 1
-    assert models[0].threads == min(2, models[2].threads)
-    assert models[2].threads < 256
+    most = models[2].threads
+    assert models[0].threads == (most if sys.platform == "darwin" else min(2, most))
+    assert most < 256
     with ThreadPoolExecutor() as pool:
         first, *others = pool.map(lambda model: model.logits(some_ids(20)), models)
     for logits in others:
@@ -95,7 +96,7 @@ def test_a_new_process_is_quiet_needs_no_torch_and_can_fork(artifact, tiny_artif
 import os, sys, nibblelm
 nibblelm.load(sys.argv[2]).generate("a", max_new_tokens=2)
 assert "nibblelm._xnnpack" not in sys.modules
-model = nibblelm.load(sys.argv[1], threads=2)
+model = nibblelm.load(sys.argv[1], threads=1 if sys.platform == "darwin" else 2)
 expected = model.generate("a", temperature=0, max_new_tokens=4)
 model.clear_cache()
 if os.fork() == 0:
