@@ -5,11 +5,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from executorch.exir._serialize._program import deserialize_pte_binary
 
 from nibblelm.cli.summary import summary
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model, pipeline
 from nibblelm.export.xnnpack import XNNPACK
+from nibblelm.export.xnnpack.graph import Graph
+from nibblelm.export.xnnpack.program import Program
+from nibblelm.quant.matrix import QuantizedMatrix
 from nibblelm.quant.simulation import simulated_logits
 from tests.stock_runner import run_stock
 from tests.tiny import WORDS, make_hf_model
@@ -106,6 +110,21 @@ def test_a_budget_is_spent_and_kept(exports):
     path, manifest, _ = exports["calibrated under a budget"]
     assert {matrix.encoding for matrix in manifest.matrices} == {"int4", "int8"}
     assert manifest.weight_bytes < path.stat().st_size <= 300_000
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_equal_codes_with_other_scales_have_another_key(bits, tmp_path):
+    """ExecuTorch's cache of packed weights looks only at the key of the codes."""
+    program = Program(max_tokens=1)
+    x, graph = program.variable(1, 32), Graph(program)
+    node = graph.read(x)
+    for scale in (1, 2, 2):
+        scales = torch.full((32, 1), scale, dtype=torch.bfloat16)
+        node = graph.linear(node, QuantizedMatrix(torch.eye(32).char(), scales, bits, 32))
+    graph.run({(y := program.variable(1, 32)): node})
+    program.write(tmp_path / "m.pte", [x], y, {})
+    stored = deserialize_pte_binary((tmp_path / "m.pte").read_bytes()).named_data
+    assert (len(stored.pte_data), len(stored.buffers)) == (4, 3)
 
 
 def test_bf16_is_refused_and_nothing_is_written(tiny_checkpoint, tmp_path):

@@ -156,22 +156,26 @@ class Graph:
         shape, count = tuple(weight.codes.shape), weight.scales.numel()
         if weight.bits == 8:
             assert count == shape[0]
-            scales = xnn.PerChannelQuant([], 0, self._store(weight.scales.float()), count)
-            return self._define(shape, "qcint8", self._store(weight.codes), scales)
+            scales = self._store(weight.scales.float())
+            quantization = xnn.PerChannelQuant([], 0, scales, count)
+            return self._define(shape, "qcint8", self._store(weight.codes, scales), quantization)
         assert weight.scales.dtype == torch.bfloat16  # other bytes would load, and give garbage
-        scales = xnn.PerChannelGroupQuant(
-            [], 0, weight.group_size, scale_buffer_idx=self._store(weight.scales), num_scales=count
+        scales = self._store(weight.scales)
+        quantization = xnn.PerChannelGroupQuant(
+            [], 0, weight.group_size, scale_buffer_idx=scales, num_scales=count
         )
         codes = nibbles(low=weight.codes[:, 0::2], high=weight.codes[:, 1::2])
-        return self._define(shape, "qbint4", self._store(codes), scales)
+        return self._define(shape, "qbint4", self._store(codes, scales), quantization)
 
     def _constant(self, tensor: Tensor) -> Node:
         return self._define(tuple(tensor.shape), _FLOATS[tensor.dtype], self._store(tensor))
 
-    def _store(self, tensor: Tensor) -> int:
-        key = self._program.delegate_constant(tensor)
-        self._graph.constant_data.append(xnn.ConstantDataOffset(2**64 - 1, tensor.nbytes, key))
-        return len(self._graph.constant_data) - 1
+    def _store(self, tensor: Tensor, scales: int = 0) -> int:
+        """The index of a new constant. Codes give that of their `scales`, and 0 stands for none."""
+        constants = self._graph.constant_data
+        key = self._program.delegate_constant(tensor, packed_with=constants[scales].named_key)
+        constants.append(xnn.ConstantDataOffset(2**64 - 1, tensor.nbytes, key))
+        return len(constants) - 1
 
     def _define(self, shape: Shape, kind: str = "fp32", data: int = 0, scales: Any = None) -> Node:
         node = Node(self, len(self._graph.xvalues), shape)

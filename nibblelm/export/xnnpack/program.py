@@ -59,10 +59,14 @@ class Program:
         self._constants.append(schema.Buffer(_bytes(tensor)))
         return self._tensor(tuple(tensor.shape), tensor.dtype, len(self._constants) - 1, None)
 
-    def delegate_constant(self, tensor: Tensor) -> str:
-        """Store a tensor that XNNPACK can release once it has repacked it, and return its key."""
+    def delegate_constant(self, tensor: Tensor, packed_with: str = "") -> str:
+        """Store a tensor that XNNPACK can release once it has repacked it, and return its key.
+
+        An app may cache the packed weights of all its models by key, so the key covers all that
+        goes into them: the shape, and the constant whose key is `packed_with`.
+        """
         data = _bytes(tensor)
-        key = hashlib.sha256(data).hexdigest()  # all models in a process share one cache of these
+        key = hashlib.sha256(f"{tuple(tensor.shape)}{packed_with}".encode() + data).hexdigest()
         self._named_data.add_named_data(key, data, _ALIGNMENT)
         return key
 
