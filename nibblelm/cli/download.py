@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
     else:
         require_extra("using a checkpoint", "export", "torch", "safetensors")
 
-        from nibblelm.models.checkpoint import open_checkpoint
+        from nibblelm.models.opening import open_checkpoint
 
         open_checkpoint(source)  # fetches just what export reads, and refuses what it would
     target.notify(f"{origin.name} is on this machine. `nibblelm where {args.model}` has its path.")

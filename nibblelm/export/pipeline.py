@@ -16,7 +16,8 @@ from nibblelm.export.quantize import quantize_model
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import replacing
-from nibblelm.models.checkpoint import Checkpoint, open_checkpoint
+from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe

@@ -56,7 +56,7 @@ class CachedExport:
     def make(self, notify: Notify, progress: Progress) -> Path:
         """Download and export the model, unless another process does so first."""
         from nibblelm.export import export_model
-        from nibblelm.models.checkpoint import open_checkpoint
+        from nibblelm.models.opening import open_checkpoint
 
         with _exclusive(notify) as work:
             shapes = open_checkpoint(self.source).spec.matrix_shapes().values()

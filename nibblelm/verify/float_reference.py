@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.checkpoint import open_checkpoint
 from nibblelm.models.decoder import decoder_states, head_matrix
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.runtime.model import Model
 from nibblelm.runtime.prompts import PromptEncoder

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 
 import nibblelm.export
 from nibblelm.models import download
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import HUB_ALIASES, HUGGINGFACE_FILES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store import exports
 from tests.tiny import make_hf_model, make_llama2c_checkpoint

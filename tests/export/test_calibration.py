@@ -9,7 +9,7 @@ import nibblelm
 from nibblelm import NibbleError
 from nibblelm.export import export_model
 from nibblelm.export.calibration_text import MAX_FILE_BYTES, read_tokens
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.quant.calibration import weigh_tokens
 from nibblelm.runtime.artifact import Artifact

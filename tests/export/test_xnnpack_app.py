@@ -9,7 +9,7 @@ import pytest
 import nibblelm
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack.app import app_files
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from tests.conftest import SMOL
 from tests.stock_runner import run_stock

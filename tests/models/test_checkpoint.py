@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from tests.tiny import CHATML, STORIES_15M, make_hf_model, make_llama2c_checkpoint
 

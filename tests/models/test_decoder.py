@@ -7,8 +7,8 @@ import torch
 from torch.nn.functional import silu
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from nibblelm.models.checkpoint import open_checkpoint
 from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 

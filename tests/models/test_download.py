@@ -10,7 +10,7 @@ from huggingface_hub import constants, errors
 
 from nibblelm.errors import NibbleError
 from nibblelm.models import download
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from nibblelm.models.checkpoint import open_checkpoint
 from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import silent
 from nibblelm.quant.budget import spend

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from nibblelm.models.checkpoint import open_checkpoint
 from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.quant.rotation import RotatedWeights
 from tests.tiny import make_hf_model

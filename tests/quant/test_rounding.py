@@ -12,7 +12,7 @@ from torchao.quantization import (
 )
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.checkpoint import open_checkpoint
+from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.quant import rounding
 from nibblelm.quant.activations import round_activations
