@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from nibblelm.cli import torchchat
 from nibblelm.cli.flags import UsageError
 from nibblelm.errors import NibbleError
 
@@ -41,7 +42,7 @@ EXAMPLES = """\
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Wrong usage exits with 2, as argparse does."""
-    args = build_parser().parse_args(argv)
+    args = torchchat.parse(build_parser(), sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
     # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
@@ -85,6 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # or each new flag could break a script that shortens an old one
         )
         module.add_arguments(command)
+        torchchat.add_flags(command)
         command.set_defaults(run=module.run, parser=command)
     return parser
 

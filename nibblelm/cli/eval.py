@@ -76,6 +76,8 @@ def run(args: Namespace) -> None:
 
     text = None if args.text is None else read_text(args.text)
     cases = None if args.cases is None else read_cases(args.cases)
+    if args.reference is not None:
+        target.check_device(args)
     model = target.load(args)
     reference = None if args.reference is None else open_reference(args)
     on_text, on_cases, on_tasks = None, None, None
@@ -143,7 +145,7 @@ def open_reference(args: Namespace) -> FloatReference:
         hf_token=args.hf_token,
         model_directory=args.model_directory,
     )
-    return FloatReference(source)
+    return FloatReference(source, args.device)
 
 
 def missed_gates(

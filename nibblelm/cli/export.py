@@ -54,7 +54,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="the file's default context; with xnnpack, also its longest (default there: 2,048)",
     )
-    flags.add_device(parser)
+    flags.add_device(parser, "to calibrate")
 
     add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
     add("--probes", type=Path, metavar="FILE", help="your own texts, stored for `nibblelm check`")
@@ -79,6 +79,7 @@ def run(args: Namespace) -> None:
             dtype=args.dtype,
             max_size=args.max_size,
             calibrate=args.calibrate,
+            device=args.device,
             backend=args.backend,
             max_seq_length=args.max_seq_length,
             probes=args.probes,

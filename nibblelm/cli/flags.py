@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,8 +64,22 @@ def model_source(args: Namespace) -> ModelSource:
     )
 
 
-def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["cpu", "fast"], help="both mean the CPU")
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|fast|mps|cuda(:[0-9]+)?", text.lower()):
+        raise ArgumentTypeError(f"must be cpu, cuda, cuda:N, mps or fast, not {text}")
+    return text.lower()
+
+
+def add_device(parser: ArgumentParser, what: str) -> None:
+    parser.add_argument(
+        "--device",
+        type=device,
+        help=f"where {what}: cpu (the default), cuda, cuda:N, mps, or fast for a GPU if any",
+    )
+
+
+def names_gpu(args: Namespace) -> bool:
+    return args.device not in (None, "cpu", "fast")
 
 
 def add_threads(parser: ArgumentParser) -> None:

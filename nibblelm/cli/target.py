@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import sys
 from argparse import Action, ArgumentParser, Namespace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nibblelm
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
+from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
@@ -33,7 +36,8 @@ def add_arguments(parser: ArgumentParser) -> Action:
     add("--context", type=flags.positive, metavar="N", help="tokens to hold (default: the file's)")
     add("--cache-size", type=flags.positive, metavar="MB", help="the most memory for the KV cache")
     flags.add_threads(parser)
-    flags.add_device(parser)
+    add("--eager", action="store_true", help="run a MODEL unquantized in PyTorch, to compare with")
+    flags.add_device(parser, "PyTorch runs --eager or calibrates")
     add = parser.add_argument_group("for a MODEL", "As for `nibblelm export`.").add_argument
     add("--quantize", "--quant", metavar="RECIPE", help="default: int4")
     add("--dtype", help="for what stays in float (default: the checkpoint's)")
@@ -63,8 +67,8 @@ def add_model_directory(parser: ArgumentParser) -> None:
 
 def load(args: Namespace) -> Model:
     chat_template = flags.chat_template(args)  # first, since an export may take minutes
-    return nibblelm.load(
-        resolve(args),
+    loader = _eager_loader(args) if args.eager else partial(nibblelm.load, resolve(args))
+    return loader(
         threads=args.threads,
         context=args.context,
         cache_size=args.cache_size,
@@ -82,6 +86,11 @@ def resolve(args: Namespace) -> Path:
         name = args.model
     else:
         return _exported(args)
+    if flags.names_gpu(args) and not getattr(args, "reference", None):
+        raise flags.UsageError(
+            f"--device {args.device} cannot run {name}, since an exported file's kernels are for "
+            "the CPU. Leave it out, or name the MODEL and add --eager"
+        )
     for flag in EXPORT_FLAGS:
         if getattr(args, flag) is not None:
             notify(f"--{flag} has no effect on {name}, which is already exported.")
@@ -103,10 +112,41 @@ def notify(message: str) -> None:
     print(message, file=sys.stderr)
 
 
+def check_device(args: Namespace) -> None:
+    """Refuse an absent GPU before anything is downloaded."""
+    if flags.names_gpu(args):
+        require_extra(f"--device {args.device}", "export", "torch")
+
+        from nibblelm.models.device import choose_device
+
+        choose_device(args.device)
+
+
+def _eager_loader(args: Namespace) -> Callable[..., Model]:
+    if args.pte_path or (args.model and names.is_artifact(args.model)):
+        raise flags.UsageError("--eager runs a MODEL such as smollm2, not an exported file")
+    for flag in ("quantize", "calibrate"):
+        if getattr(args, flag) is not None:
+            raise flags.UsageError(f"--eager runs the float model. Leave out either it or --{flag}")
+    source = flags.model_source(args)
+    require_extra("--eager", "export", "torch", "safetensors")
+
+    from nibblelm.models.eager import load_eager
+    from nibblelm.quant.recipe import parse_recipe
+
+    if parse_recipe(None, args.dtype).dtype not in (None, "fp32"):
+        notify("--dtype has no effect on --eager, which computes in fp32.")
+    return partial(load_eager, source, device=args.device)
+
+
 def _exported(args: Namespace) -> Path:
     from nibblelm.store.exports import CachedExport
 
-    export = CachedExport(flags.model_source(args), args.quantize, args.dtype, args.calibrate)
+    check_device(args)
+    if flags.names_gpu(args):
+        notify(f"An exported model runs on the CPU. To run on {args.device}, add --eager.")
+    source = flags.model_source(args)
+    export = CachedExport(source, args.quantize, args.dtype, args.calibrate, args.device)
     if found := export.find(notify):
         return found
     prepare_to_export(f"the first use of {names.full_name(export.origin)} exports it, which")

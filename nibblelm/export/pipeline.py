@@ -17,6 +17,7 @@ from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import replacing
 from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.models.device import choose_device
 from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress, silent
@@ -34,6 +35,7 @@ def export_model(
     dtype: str | None = None,
     max_size: float | None = None,
     calibrate: str | os.PathLike[str] = "auto",
+    device: str | None = None,
     backend: str = "fused",
     max_seq_length: int | None = None,
     probes: str | os.PathLike[str] | None = None,
@@ -48,7 +50,8 @@ def export_model(
     """
     output = Path(output)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
-    recipe = parse_recipe(quantize, dtype, max_size)
+    recipe = parse_recipe(quantize, dtype, max_size, device)
+    calibrate_on = choose_device(device)
     user_probes = read_probes(None if probes is None else Path(probes))
     if backend not in BACKENDS:
         raise NibbleError(f"There is no back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
@@ -69,8 +72,18 @@ def export_model(
         for path, content in target.side_files(output, checkpoint, context, warn).items():
             side_drafts.enter_context(replacing(path)).write_bytes(content)
         quantized = quantize_model(
-            checkpoint, recipe, target, context, calibrate, len(user_probes), Path(folder), progress
+            checkpoint,
+            recipe,
+            target,
+            context,
+            calibrate,
+            len(user_probes),
+            Path(folder),
+            progress,
+            calibrate_on,
         )
+        if quantized.calibration is None and device not in (None, "cpu", "fast"):
+            warn(f"--device {device} had no effect, since this export is not calibrated.")
         test = record_acceptance(checkpoint, quantized.weights, target, user_probes, progress)
         members = {"acceptance.json": test}
         manifest = write_artifact(draft, quantized, target, context, members, progress)

@@ -5,6 +5,7 @@ import os
 import zlib
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from nibblelm.errors import NibbleError
@@ -13,6 +14,7 @@ from nibblelm.export.calibration_text import read_tokens, sample_tokens
 from nibblelm.export.fused import FUSED
 from nibblelm.export.writing import QuantizedModel, write_artifact
 from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.models.device import CPU
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.budget import spend
 from nibblelm.quant.calibration import Calibrator
@@ -38,6 +40,7 @@ def quantize_model(
     user_probes: int,
     folder: Path,
     progress: Progress,
+    device: torch.device = CPU,
 ) -> QuantizedModel:
     """The weights are kept in `folder`, which must outlive the result."""
     plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype, backend.storage)
@@ -64,9 +67,9 @@ def quantize_model(
         origin, tokens = "file", read_tokens(checkpoint, Path(calibrate))
     rotated = RotatedWeights(checkpoint)
     if spare_bytes:
-        losses = estimate_losses(rotated, tokens, progress)
+        losses = estimate_losses(rotated, tokens, progress, device)
         plan = spend(spare_bytes, plan, checkpoint.spec, losses, backend.storage)
-    Calibrator(rotated, plan, backend.scales).fill(store, tokens, progress)
+    Calibrator(rotated, plan, backend.scales, device).fill(store, tokens, progress)
     return QuantizedModel(checkpoint, recipe, plan, store, Calibration(origin, tokens.numel()))
 
 
@@ -103,10 +106,11 @@ def _spare_bytes(
     biases = sum(
         linear.bias.nbytes for linear in layer.linears().values() if linear.bias is not None
     )
+    gains = (layer.attention_norm, layer.ffn_norm, layer.q_norm, layer.k_norm)
     least = (
         planned
         + backend.overhead_bytes(spec, context)
-        + spec.n_layers * (2 * layer.ffn_norm.nbytes + biases)
+        + spec.n_layers * (sum(gain.nbytes for gain in gains if gain is not None) + biases)
         + (2 * Format("fp16").stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
         + len(zlib.compress(checkpoint.tokenizer_file))
         + _FIXED_BYTES

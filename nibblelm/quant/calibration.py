@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
-from torch.nn import functional
 
-from nibblelm.models.decoder import embed, head_inputs, layer_forward
+from nibblelm.models.decoder import embed, float_linear, head_inputs, layer_forward
+from nibblelm.models.device import CPU
 from nibblelm.models.weights import Head, Layer, Linear, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.gptq import hessian, round_with_feedback
@@ -25,10 +26,11 @@ class Calibrator:
     weights: Weights[Tensor]
     plan: Mapping[str, Format]
     rule: ScaleRule
+    device: torch.device = CPU  # for the forward passes and the Hessians
 
     def fill(self, store: WeightStore, tokens: Tensor, progress: Progress) -> None:
         weights = self.weights
-        x = embed(weights, tokens)
+        x = embed(weights, tokens).to(self.device)
         for index in progress(weights.spec.n_layers, "Calibrating layers"):
             layer, x = self._fit_layer(index, x)
             store.save(f"layers.{index}", layer)
@@ -52,7 +54,7 @@ class Calibrator:
             name = next(names)
             matrix = self._fit(f"layers.{index}.{name}", linear.weight, x)
             fitted[name] = Linear(matrix, linear.bias)
-            return functional.linear(x, as_float(matrix), linear.bias)
+            return float_linear(x, Linear(as_float(matrix), linear.bias))
 
         x = layer_forward(x, layer, self.weights.spec, fit_and_apply)
         return layer.with_linears(fitted), x
@@ -62,7 +64,7 @@ class Calibrator:
         if inputs is None or target.encoding != "int4":  # 8 bits leave nothing to gain
             return checked(name, round_to_format(weight, target, self.rule))
         assert target.group_size is not None
-        gram = hessian(weigh_tokens(inputs).flatten(0, 1))
+        gram = hessian(weigh_tokens(inputs).flatten(0, 1)).cpu()
         return checked(name, round_with_feedback(weight, gram, target.group_size, self.rule))
 
 

@@ -84,15 +84,17 @@ def parse_recipe(
     recipe: str | dict[str, Any] | Path | None,
     dtype: str | None = None,
     max_size: float | None = None,
+    device: str | None = None,
 ) -> Recipe:
-    """Read a preset's name, JSON, or a file of JSON. `dtype` wins over the recipe's precision."""
+    """Read a preset's name, JSON, or a file of JSON. `dtype` and `device` win over the recipe."""
     parts: dict[str, Scheme] = {}
     for name, given in _read(recipe).items():
         options = _options(name, given)
         if name == "precision":
             dtype = dtype or options.dtype
         elif name == "executor":
-            _check_accelerator(options.accelerator)
+            if device is None:
+                _check_accelerator(options.accelerator)
         else:
             # As in torchchat, schemes apply in order, each to what is still float.
             targets = NODE_TYPES[options.node_type] if "linear" in name else ("embedding",)
@@ -166,7 +168,7 @@ def _check_accelerator(accelerator: str) -> None:
     if accelerator.lower() not in ("cpu", "fast"):
         raise NibbleError(
             f"The recipe's accelerator is {accelerator!r}, but artifacts run on the CPU. "
-            "Use 'cpu', or remove 'executor'."
+            "Remove 'executor', or give --device, which says where to calibrate."
         )
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nibblelm.models.decoder import embed, float_linear, head_inputs, head_matrix, layer_forward
+from nibblelm.models.device import CPU
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.gptq import factor, hessian
@@ -18,12 +19,12 @@ RELATIVE_NOISE = 0.006  # a 4-bit weight's squared error over its row's mean squ
 
 
 def estimate_losses(
-    weights: Weights[Tensor], tokens: Tensor, progress: Progress
+    weights: Weights[Tensor], tokens: Tensor, progress: Progress, device: torch.device = CPU
 ) -> dict[str, float]:
     """Nats a token, by the matrices' names in the manifest."""
     spec = weights.spec
     tokens = tokens[:: max(len(tokens) // SEQUENCES, 1)]
-    streams = [embed(weights, tokens)]
+    streams = [embed(weights, tokens).to(device)]
     for index in progress(spec.n_layers, "Tracing the float model"):
         streams.append(layer_forward(streams[-1], weights.layer(index), spec, float_linear))
 
@@ -34,9 +35,11 @@ def estimate_losses(
         layer_losses, gradient = _through_layer(weights, index, streams.pop(), gradient)
         losses |= {f"layers.{index}.{name}": loss for name, loss in layer_losses.items()}
 
+    gradient = gradient.cpu()
     if basis := weights.table_basis():
         gradient = gradient @ basis.to_stream.float()
-    noise = RELATIVE_NOISE * weights.embedding()[tokens].float().square().mean(-1)
+    rows = weights.embedding()[tokens].float() * spec.embedding_scale
+    noise = RELATIVE_NOISE * rows.square().mean(-1)
     lookup_loss = float((gradient.square().sum(-1) * noise).mean() / 2)
     if spec.tied:
         return losses | {"embedding": lookup_loss + head_loss}
@@ -46,12 +49,12 @@ def estimate_losses(
 def _through_head(weights: Weights[Tensor], stream: Tensor) -> tuple[float, Tensor]:
     with torch.enable_grad():
         inputs = head_inputs(weights, stream.requires_grad_())
-    table, generator = head_matrix(weights).float(), torch.Generator().manual_seed(0)
+    table, generator = head_matrix(weights).to(stream), torch.Generator().manual_seed(0)
     row_sizes = _row_sizes(table)
     exposures, gradients = [], []
     for sequence in inputs.detach():  # all the logits at once would be gigabytes
         logit_gradient = (sequence @ table.T).softmax(-1)
-        drawn = torch.multinomial(logit_gradient, 1, generator=generator).flatten()
+        drawn = torch.multinomial(logit_gradient.cpu(), 1, generator=generator).flatten()
         logit_gradient[torch.arange(len(drawn)), drawn] -= 1
         gradients.append(logit_gradient @ table)
         exposures.append(logit_gradient.square_() @ row_sizes)
@@ -74,7 +77,7 @@ def _through_layer(
         result = layer_forward(stream.requires_grad_(), layer, weights.spec, record)
     gradient, *gradients = torch.autograd.grad(result, [stream, *outputs], gradient)
     losses = {
-        name: _loss(x, g.square() @ _row_sizes(linear.weight))
+        name: _loss(x, g.square() @ _row_sizes(linear.weight).to(g))
         for (name, linear), x, g in zip(layer.linears().items(), inputs, gradients, strict=True)
     }
     return losses, gradient
@@ -87,5 +90,5 @@ def _row_sizes(weight: Tensor) -> Tensor:
 def _loss(inputs: Tensor, exposures: Tensor) -> float:
     """From [batch, T, width] inputs and, for each token, the sum of g² · row size over the rows."""
     weighted = (inputs * exposures[..., None].sqrt()).flatten(0, 1)
-    _, pivots = factor(hessian(weighted))
+    _, pivots = factor(hessian(weighted).cpu())
     return float(RELATIVE_NOISE * pivots.sum() / len(weighted) / 2)

@@ -39,6 +39,7 @@ class CachedExport:
     quantize: str | None = None
     dtype: str | None = None
     calibrate: str | None = None  # None leaves it to the model's size
+    device: str | None = None
 
     @cached_property
     def origin(self) -> OnHub | Path:
@@ -75,6 +76,7 @@ class CachedExport:
                 quantize=self.quantize,
                 dtype=self.dtype,
                 calibrate=calibrate,
+                device=self.device,
                 progress=progress,
             )
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +87,7 @@ class CachedExport:
 
     @cached_property
     def _recipe(self) -> Recipe:
-        return parse_recipe(self.quantize, self.dtype)
+        return parse_recipe(self.quantize, self.dtype, device=self.device)
 
     def _calibration(self, parameters: int, notify: Notify) -> str:
         recipe = self._recipe

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nibblelm.errors import NibbleError
 from nibblelm.models.decoder import decoder_states, head_matrix
+from nibblelm.models.device import choose_device
 from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.runtime.model import Model
@@ -19,7 +20,8 @@ _PASS_TOKENS = 4096
 
 
 class FloatReference:
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, device: str | None = None) -> None:
+        self._device = choose_device(device)
         self._checkpoint = checkpoint = open_checkpoint(source)
         tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
         spec = checkpoint.spec
@@ -38,7 +40,7 @@ class FloatReference:
 
     def logits(self, chunks: NDArray[np.int64], start: int) -> Iterator[NDArray[np.float32]]:
         """For each row of [chunks, T] ids, the [T - start, vocabulary] logits from `start` on."""
-        head = head_matrix(self._checkpoint).float()
+        head = head_matrix(self._checkpoint).to(self._device, torch.float32)
         for batch in torch.tensor(chunks).split(max(1, _PASS_TOKENS // chunks.shape[1])):
             for states in decoder_states(self._checkpoint, batch):
-                yield (states[start:] @ head.T).numpy()
+                yield (states[start:] @ head.T).cpu().numpy()

@@ -1,0 +1,74 @@
+"""The commands and flags of torchchat that we lack, each answered with what to use in its place."""
+
+import sys
+from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, Namespace
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+# A row holds only in the commands that have no flag of that name themselves.
+REFUSED = {
+    "--gui": "run `nibblelm server`, which any OpenAI-compatible chat page can use",
+    "--chat": "use the command `nibblelm chat`",
+    "--dso-path": "export a .pt2, and give --aoti-package-path",
+    "--output-dso-path": "use --output-aoti-package-path",
+    "--snapshot-path --quantized-state-path": "export a .pte, and give --pte-path",
+    "--output-snapshot-path": "use --output-pte-path",
+    "--gguf-path": "name the Hugging Face model that the GGUF file was made from",
+    "--dcp-dir": "merge the shards into one file, and give --checkpoint-path",
+    "--params-table": "give the model's params.json with --params-path",
+    "--draft-checkpoint-path --draft-quantize --speculate-k": "name the small model with --draft",
+    "--distributed --pp --pipeline-parallel --tp --tensor-parallel --chpt-from": (
+        "a model runs in one process, on as many cores as --threads says"
+    ),
+    "--image-prompts --modality": "models read only text, so leave it out",
+    "--attention-backend": "each back end has one attention kernel, so leave it out",
+    "--accumulate-tokens": "text is printed as it comes, so leave it out",
+    "--max-seq-length": "it belongs to `export`; to run a model, use --context",
+    "--seed": "this command has no use for a seed, so leave it out",
+    "--profile": "use it with `generate`, `chat` or `batch`",
+}
+# These ask for nothing that would change the result, so the command goes on.
+NEEDLESS = {
+    "--compile --compile-prefill --max-autotune": "an exported model runs compiled kernels anyway",
+    "--dynamic-shapes": "every export takes prompts of any length",
+    "--sequential-prefill": "prompts are always read in chunks",
+    "--is-chat-model": "the model's chat template decides that",
+    "-v --verbose": "all that there is to report goes to stderr anyway",
+}
+
+
+class _Refuse(Action):
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        parser.error(f"{flag} is not supported: {self.const}")
+
+
+class _Report(Action):
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        print(f"{flag} has no effect: {self.const}.", file=sys.stderr)
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    """Add them, hidden from --help, to a command that has all its own."""
+    hidden: dict[str, Any] = {"dest": SUPPRESS, "help": SUPPRESS}
+    for names, remedy in REFUSED.items():
+        with suppress(ArgumentError):  # the name is taken
+            parser.add_argument(*names.split(), action=_Refuse, nargs="*", const=remedy, **hidden)
+    for names, reason in NEEDLESS.items():
+        parser.add_argument(*names.split(), action=_Report, nargs=0, const=reason, **hidden)
+
+
+def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
+    """As `parse_args`, but for the two habits that no hidden flag can catch."""
+    if argv and argv[0] == "browser":
+        parser.error(f"browser is not supported: {REFUSED['--gui']}")
+    args, unknown = parser.parse_known_args(argv)
+    if unknown and argv[argv.index(unknown[0]) - 1] == "--profile" and unknown[0][:1] != "-":
+        parser.error("--profile takes no file: it prints its table to stderr")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    return args
