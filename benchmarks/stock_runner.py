@@ -6,7 +6,7 @@ import sys
 import time
 from argparse import ArgumentParser
 
-import executorch.extension.pybindings.portable_lib  # isort: skip
+from executorch.extension.pybindings import portable_lib  # isort: skip
 import executorch.extension.llm.custom_ops.custom_ops
 import executorch.kernels.quantized  # noqa: F401
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
@@ -36,7 +36,10 @@ def main() -> None:
     parser.add_argument("--count-to", type=int, default=66, help="the prompt counts up to this")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, help="default: ExecuTorch's choice")
     args = parser.parse_args()
+    if args.threads:
+        portable_lib._unsafe_reset_threadpool(args.threads)  # safe before any model is loaded
 
     report = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the runner prints all that it generates
