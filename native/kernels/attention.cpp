@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 namespace nibble {
 namespace {
@@ -19,9 +20,11 @@ constexpr float kMasked = -std::numeric_limits<float>::infinity();
 // The queries of neighbouring tokens of one sequence that share a key-value head.
 struct QueryTile {
   int kv_head, first_token, tokens;
-  int end;  // past the last position that any of them sees
+  int begin, end;  // the positions that any of them sees
 
-  int spans() const { return ceil_div(end, kSpanTokens); }
+  // Spans before the window are left out, and the rest are numbered from 0.
+  int spans() const { return ceil_div(end, kSpanTokens) - begin / kSpanTokens; }
+  int span_start(int span) const { return (begin / kSpanTokens + span) * kSpanTokens; }
 };
 
 // An unnormalized softmax-weighted sum of values for each query of a tile.
@@ -64,6 +67,9 @@ class AttentionKernel {
   const int32_t* pages(int token) const {
     return a_.page_table + a_.sequences[token] * a_.table_width;
   }
+  int first_seen(int token) const {
+    return a_.window ? std::max(0, a_.positions[token] + 1 - a_.window) : 0;
+  }
   Partial partial_at(float* memory) const {
     return {memory, memory + tile_queries_ * stride_, memory + tile_queries_ * (stride_ + 1)};
   }
@@ -72,10 +78,18 @@ class AttentionKernel {
     return partial_at(scores_of(thread) + tile_queries_ * kSpanTokens + which * partial_size_);
   }
 
-  // Copies one head of one token, turned by RoPE if `turn`, and zeroes the padding.
-  void read_head(int token, int head, bool turn, float* __restrict out) const {
+  // Copies one head of one token, normalized if it has a `gain` and turned by RoPE if `turn`, and
+  // zeroes the padding.
+  void read_head(int token, int head, const float* gain, bool turn, float* __restrict out) const {
     const int dim = a_.head_dim, half = dim / 2;
     const float* x = a_.qkv + (int64_t{token} * (a_.heads + 2 * a_.kv_heads) + head) * dim;
+    float normalized[kMaxHeadDim];
+    if (gain) {
+      const float squares = std::inner_product(x, x + dim, x, 0.0f);
+      const float inverse = 1 / std::sqrt(squares / dim + a_.norm_eps);
+      for (int i = 0; i < dim; ++i) normalized[i] = x[i] * inverse * gain[i];
+      x = normalized;
+    }
     if (turn && a_.rope) {
       const float* cos = a_.rope + int64_t{token} * dim;
       const float* sin = cos + half;
@@ -89,19 +103,20 @@ class AttentionKernel {
 
   void write_token(int token, int kv_head) const {
     for (int member = 0; member < group_; ++member) {
-      read_head(token, kv_head * group_ + member, true, queries(kv_head, token) + member * stride_);
+      read_head(token, kv_head * group_ + member, a_.q_gain, true,
+                queries(kv_head, token) + member * stride_);
     }
     const int page = pages(token)[a_.positions[token] / kPageTokens];
     const int slot = a_.positions[token] % kPageTokens;
     float head[kMaxHeadDim];
     Half key[kMaxHeadDim];
 
-    read_head(token, a_.heads + kv_head, true, head);
+    read_head(token, a_.heads + kv_head, a_.k_gain, true, head);
     tiles_.to_halves(head, stride_, key);
     Half* column = a_.cache.keys(page, kv_head) + slot;
     for (int i = 0; i < a_.head_dim; ++i) column[i * kPageTokens] = key[i];
 
-    read_head(token, a_.heads + a_.kv_heads + kv_head, false, head);
+    read_head(token, a_.heads + a_.kv_heads + kv_head, nullptr, false, head);
     tiles_.to_halves(head, stride_, a_.cache.values(page, kv_head) + slot * stride_);
   }
 
@@ -121,16 +136,18 @@ class AttentionKernel {
       for (int token = 0; token < a_.tokens; ++token) {
         const bool joins = token > 0 && a_.sequences[token] == a_.sequences[token - 1] &&
                            tiles.back().tokens < tile_tokens_;
-        if (!joins) tiles.push_back({kv_head, token, 0, 0});
-        tiles.back().tokens += 1;
-        tiles.back().end = std::max(tiles.back().end, a_.positions[token] + 1);
+        if (!joins) tiles.push_back({kv_head, token, 0, first_seen(token), 0});
+        QueryTile& tile = tiles.back();
+        tile.tokens += 1;
+        tile.begin = std::min(tile.begin, first_seen(token));
+        tile.end = std::max(tile.end, a_.positions[token] + 1);
       }
     }
     return tiles;
   }
 
   void attend_span(const QueryTile& tile, int span, float* scores, const Partial& out) const {
-    const int first = span * kSpanTokens;
+    const int first = tile.span_start(span);
     const int count = std::min(kSpanTokens, tile.end - first);
     const int width = round_up(count, kPageTokens);
     const int rows = tile.tokens * group_;
@@ -144,11 +161,13 @@ class AttentionKernel {
     }
     for (int row = 0; row < rows; ++row) {
       float* weights = scores + row * width;
-      const int seen =
-          std::clamp(a_.positions[tile.first_token + row / group_] + 1 - first, 0, count);
-      std::fill(weights + seen, weights + width, kMasked);
+      const int token = tile.first_token + row / group_;
+      const int begin = std::clamp(first_seen(token) - first, 0, count);
+      const int end = std::clamp(a_.positions[token] + 1 - first, 0, count);
+      std::fill_n(weights, begin, kMasked);
+      std::fill(weights + end, weights + width, kMasked);
       out.maxima[row] = tiles_.maximum(weights, width);
-      const float shift = seen > 0 ? out.maxima[row] : 0.0f;
+      const float shift = begin < end ? out.maxima[row] : 0.0f;
       out.totals[row] = tiles_.exponentiate(weights, width, shift, a_.scale, weights);
     }
     std::fill_n(out.sums, rows * stride_, 0.0f);
@@ -161,7 +180,7 @@ class AttentionKernel {
 
   void merge(const QueryTile& tile, const Partial& next, const Partial& into) const {
     for (int row = 0; row < tile.tokens * group_; ++row) {
-      if (next.totals[row] == 0) continue;  // the span lies wholly after this query
+      if (next.totals[row] == 0) continue;  // this query sees nothing of the span
       const float maximum = std::max(into.maxima[row], next.maxima[row]);
       const float kept = std::exp((into.maxima[row] - maximum) * a_.scale);
       const float added = std::exp((next.maxima[row] - maximum) * a_.scale);

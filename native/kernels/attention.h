@@ -19,6 +19,9 @@ struct Attention {
   int64_t table_width;
   LayerCache cache;
   float scale;
+  int window;                    // how many positions a token sees, its own included; or 0 for all
+  const float *q_gain, *k_gain;  // [head_dim], for an RMSNorm of each head before RoPE; or null
+  float norm_eps;
   float* output;  // [tokens, heads * head_dim]
 };
 

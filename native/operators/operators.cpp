@@ -56,10 +56,13 @@ void embedding_v1(Arguments& arguments, Executor& executor) {
   const int width = in.integer("width", 1, kMaxColumns);
   const Indices tokens = in.indices("a token", kAny, rows);
   const Matrix table = read_matrix(in, rows, width);
+  const float scale = in.number();
 
   float* out = arguments.output({tokens.count(), width});
   executor.pool.run(tokens.count(), [&](int token, int) {
-    read_row(table, tokens.values[token], width, out + int64_t{token} * width);
+    float* row = out + int64_t{token} * width;
+    read_row(table, tokens.values[token], width, row);
+    for (int i = 0; i < width; ++i) row[i] *= scale;
   });
 }
 
@@ -117,14 +120,18 @@ void attention_v1(Arguments& arguments, Executor& executor) {
   const Indices positions = in.indices(
       "a position", tokens, std::min(kMaxPositions, int64_t{table.sizes[1]} * kPageTokens));
   const std::vector<int32_t> pages = copy_pages(table, sequences, positions, cache.sizes[0]);
+  const int window = in.integer("window", 0, INT32_MAX);
+  const float* q_gain = in.optional_array<float>("q_gain", {head_dim}).data;
+  const float* k_gain = in.optional_array<float>("k_gain", {head_dim}).data;
+  const float eps = in.number();
 
   float* out = arguments.output({tokens, heads * head_dim});
   if (tokens == 0) return;
   const LayerCache layer_cache{cache.data + layer * layer_bytes, cache.sizes[1] * layer_bytes,
                                head_dim};
-  attend(executor,
-         {tokens, heads, kv_heads, head_dim, qkv.data, rope, positions.values.data(),
-          sequences.values.data(), pages.data(), table.sizes[1], layer_cache, scale, out});
+  attend(executor, {tokens, heads, kv_heads, head_dim, qkv.data, rope, positions.values.data(),
+                    sequences.values.data(), pages.data(), table.sizes[1], layer_cache, scale,
+                    window, q_gain, k_gain, eps, out});
 }
 
 void select_rows_v1(Arguments& arguments, Executor&) {

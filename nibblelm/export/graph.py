@@ -63,10 +63,15 @@ class FusedLinear(nn.Module):
 
 
 class FusedLayer(nn.Module):
+    q_gain: Tensor | None
+    k_gain: Tensor | None
+
     def __init__(self, spec: ModelSpec, layer: Layer[Matrix]) -> None:
         super().__init__()
         qkv_width, eps = (spec.n_heads + 2 * spec.n_kv_heads) * spec.head_dim, spec.norm_eps
         self.qkv = FusedLinear(layer.qkv, qkv_width, gain=layer.attention_norm, eps=eps)
+        self.register_buffer("q_gain", layer.q_norm)
+        self.register_buffer("k_gain", layer.k_norm)
         self.out = FusedLinear(layer.out, spec.dim)
         self.gate_up = FusedLinear(
             layer.gate_up, spec.hidden_dim, gain=layer.ffn_norm, eps=eps, swiglu=True
@@ -124,15 +129,18 @@ class FusedDecoder(nn.Module):
         heads = (spec.n_heads, spec.n_kv_heads, spec.head_dim, spec.attention_scale)
         table = self.table or self.head.weight
 
-        x = ops.embedding_v1(spec.vocab_size, spec.dim, tokens, *table.arguments)
+        x = ops.embedding_v1(
+            spec.vocab_size, spec.dim, tokens, *table.arguments, spec.embedding_scale
+        )
         if self.to_stream is not None:
             x = self.to_stream(x)
         rope = ops.rope_v1(positions, self.frequencies)
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, FusedLayer)
-            mixed = ops.attention_v1(
-                *heads, layer.qkv(x), rope, cache, index, page_table, sequences, positions
-            )
+            angles = rope if spec.has_rope(index) else None
+            places = (cache, index, page_table, sequences, positions, spec.window_of(index) or 0)
+            norms = (layer.q_gain, layer.k_gain, spec.norm_eps)
+            mixed = ops.attention_v1(*heads, layer.qkv(x), angles, *places, *norms)
             if index == spec.n_layers - 1:  # the cache is complete, so other rows are done with
                 x, mixed = ops.select_rows_v1(x, logit_rows), ops.select_rows_v1(mixed, logit_rows)
             x = layer.out(mixed, residual=x)

@@ -47,10 +47,16 @@ def _operator(
 
 @_operator(lambda rows, width, tokens, *_: (tokens.shape[0], width))
 def embedding_v1(
-    rows: int, width: int, tokens: Tensor, weight: Tensor, encoding: int, group_size: int
+    rows: int,
+    width: int,
+    tokens: Tensor,
+    weight: Tensor,
+    encoding: int,
+    group_size: int,
+    scale: float,
 ) -> Tensor:
     table = unpack(PackedMatrix(weight, encoding, group_size), rows, width)
-    return as_float(table)[tokens]
+    return as_float(table)[tokens] * scale
 
 
 @_operator(lambda positions, frequencies: (positions.shape[0], 2 * frequencies.shape[0]))
@@ -103,8 +109,16 @@ def attention_v1(
     page_table: Tensor,
     sequences: Tensor,
     positions: Tensor,
+    window: int,
+    q_gain: Tensor | None,
+    k_gain: Tensor | None,
+    norm_eps: float,
 ) -> Tensor:
     q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
+    if q_gain is not None:
+        q = rms_norm(q, [head_dim], q_gain, norm_eps)
+    if k_gain is not None:
+        k = rms_norm(k, [head_dim], k_gain, norm_eps)
     if rope is not None:
         q, k = _turn(q, rope), _turn(k, rope)
 
@@ -117,7 +131,7 @@ def attention_v1(
 
     out = torch.empty_like(q)
     for token, (sequence, position) in enumerate(zip(sequences, positions, strict=True)):
-        seen = torch.arange(int(position) + 1)
+        seen = torch.arange(int(position) + 1)[-window:]  # all of them, for a window of 0
         past = slots[page_table[sequence, seen // PAGE_TOKENS], seen % PAGE_TOKENS].float()
         keys, values = past.repeat_interleave(heads // kv_heads, dim=2).unbind(1)
         weights = (torch.einsum("hd,phd->hp", q[token], keys) * scale).softmax(dim=1)

@@ -37,17 +37,20 @@ class Checkpoint:
     def layer(self, index: int) -> Layer[Tensor]:
         names, prefix = self.layout, self.layout.layer.format(index)
         return Layer(
+            index=index,
             attention_norm=self._gain(prefix + names.attention_norm),
             qkv=self._linear(prefix, names.q, names.k, names.v),
             out=self._linear(prefix, names.out),
             ffn_norm=self._gain(prefix + names.ffn_norm),
             gate_up=self._linear(prefix, names.gate, names.up),
             down=self._linear(prefix, names.down),
+            q_norm=self._gain(prefix + names.q_norm) if self.spec.qk_norm else None,
+            k_norm=self._gain(prefix + names.k_norm) if self.spec.qk_norm else None,
         )
 
     def head(self) -> Head[Tensor]:
         weight = None if self.spec.tied else self._read(f"{self.layout.head}.weight")
-        return Head(self._gain(self.layout.norm), weight)
+        return Head(self._gain(self.layout.norm) * self.layout.logit_scale, weight)
 
     def table_basis(self) -> None:
         return None
@@ -110,17 +113,20 @@ def _check_shapes(checkpoint: Checkpoint) -> None:
 
 def _expected_shapes(spec: ModelSpec, names: Layout) -> dict[str, Shape]:
     q_dim, kv_dim = spec.n_heads * spec.head_dim, spec.n_kv_heads * spec.head_dim
+    qkv_bias = names.attention_bias or names.qkv_bias
     modules: list[tuple[str, Shape, bool]] = [
         (names.attention_norm, (spec.dim,), False),
-        (names.q, (q_dim, spec.dim), names.attention_bias),
-        (names.k, (kv_dim, spec.dim), names.attention_bias),
-        (names.v, (kv_dim, spec.dim), names.attention_bias),
+        (names.q, (q_dim, spec.dim), qkv_bias),
+        (names.k, (kv_dim, spec.dim), qkv_bias),
+        (names.v, (kv_dim, spec.dim), qkv_bias),
         (names.out, (spec.dim, q_dim), names.attention_bias),
         (names.ffn_norm, (spec.dim,), False),
         (names.gate, (spec.hidden_dim, spec.dim), names.ffn_bias),
         (names.up, (spec.hidden_dim, spec.dim), names.ffn_bias),
         (names.down, (spec.dim, spec.hidden_dim), names.ffn_bias),
     ]
+    if spec.qk_norm:
+        modules += [(name, (spec.head_dim,), False) for name in (names.q_norm, names.k_norm)]
     shapes: dict[str, Shape] = {
         f"{names.embedding}.weight": (spec.vocab_size, spec.dim),
         f"{names.norm}.weight": (spec.dim,),

@@ -1,18 +1,21 @@
 """A checkpoint's own description of itself, turned into a ModelSpec or refused by name."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.spec import ModelSpec
+from nibblelm.models.families import FAMILIES, Family
+from nibblelm.models.spec import Llama3Scaling, ModelSpec
 from nibblelm.runtime.manifest import Count
 
 T = TypeVar("T")
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-# Fields that change the arithmetic, each with the values that leave it as we compute it.
+# Fields that change the arithmetic, each with the values that leave it a plain Llama's. Any other
+# value is refused, unless the field is one of the model's family's own.
 NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "partial_rotary_factor": (1,),
@@ -21,6 +24,11 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "use_tiktoken": (False,),
     "sliding_window": (),
     "no_rope_layers": (),
+    "no_rope_layer_interval": (),
+    "rope_scaling": (),
+    "rope_parameters": (),
+    "dual_chunk_attention_config": (),
+    "use_bidirectional_attention": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "attention_multiplier": (),
@@ -30,15 +38,35 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     "quantization_config": (),
 }
-FAMILIES = {"llama": "LlamaForCausalLM"}  # model_type: the architecture that generates text
 
 
-class _Rope(msgspec.Struct, frozen=True):
+class _PlainRope(
+    msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="rope_type", tag="default"
+):
     rope_theta: Positive | None = None
+    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=1, le=1)] | None = None
+
+    def scaling(self) -> Llama3Scaling | None:
+        return None
+
+
+class _Llama3Rope(_PlainRope, frozen=True, kw_only=True, tag="llama3"):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
+
+    def __post_init__(self) -> None:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+
+    def scaling(self) -> Llama3Scaling:
+        bounds = (self.low_freq_factor, self.high_freq_factor)
+        return Llama3Scaling(self.factor, *bounds, self.original_max_position_embeddings)
 
 
 class HuggingFaceConfig(msgspec.Struct, frozen=True):
-    """What we read of config.json. The defaults are those of transformers."""
+    """What we read of config.json. The defaults are a Llama's in transformers."""
 
     model_type: str
     vocab_size: Count
@@ -51,12 +79,52 @@ class HuggingFaceConfig(msgspec.Struct, frozen=True):
     max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
-    rope_parameters: _Rope | None = None  # where transformers 5 keeps rope_theta
+    rope_parameters: _PlainRope | _Llama3Rope = _PlainRope()
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    sliding_window: Count | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    no_rope_layers: list[int] | None = None  # despite the name, 1 for a layer that has RoPE
+    no_rope_layer_interval: Count | None = None
+    attention_multiplier: Positive | None = None
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    logits_scaling: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        for name in ("layer_types", "no_rope_layers"):
+            if (entries := getattr(self, name)) and len(entries) < self.num_hidden_layers:
+                raise ValueError(f"{name} has fewer entries than the model has layers")
+        if "sliding_attention" in (self.layer_types or ()) and self.window is None:
+            raise ValueError("layer_types has sliding_attention, but no sliding_window is in use")
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.model_type]
+
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def is_windowed(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "sliding_attention"
+        return self.window is not None and self.family.is_windowed(self, layer)
+
+    def has_rope(self, layer: int) -> bool:
+        if self.no_rope_layers:
+            return bool(self.no_rope_layers[layer])
+        return not self.no_rope_layer_interval or (layer + 1) % self.no_rope_layer_interval != 0
 
     def spec(self) -> ModelSpec:
+        layers = range(self.num_hidden_layers)
+        windowed = tuple(filter(self.is_windowed, layers))
+        # Our residual stream is the model's divided by its residual multiplier. Only norms read
+        # it, and they undo that once their epsilon is scaled too. So no matrix is touched.
+        residual = self.residual_multiplier
         return checked(
             ModelSpec(
                 family=self.model_type,
@@ -68,49 +136,62 @@ class HuggingFaceConfig(msgspec.Struct, frozen=True):
                 n_kv_heads=self.num_key_value_heads or self.num_attention_heads,
                 head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
                 context=self.max_position_embeddings,
-                norm_eps=self.rms_norm_eps,
-                rope_theta=(self.rope_parameters or _Rope()).rope_theta or self.rope_theta,
+                norm_eps=self.rms_norm_eps / residual**2,
+                rope_theta=self.rope_parameters.rope_theta or self.rope_theta,
                 tied=self.tie_word_embeddings,
+                rope_scaling=self.rope_parameters.scaling(),
+                layers_without_rope=tuple(layer for layer in layers if not self.has_rope(layer)),
+                window=self.window if windowed else None,
+                windowed_layers=windowed,
+                qk_norm=self.family.qk_norm,
+                attention_multiplier=self.attention_multiplier,
+                embedding_scale=self.embedding_multiplier / residual,
             )
         )
 
 
 def read_config(path: Path) -> HuggingFaceConfig:
     fields = read_json(path, dict[str, Any])
-    family = str(fields.get("model_type"))
-    expected = [FAMILIES.get(family)]
-    architectures = fields.get("architectures") or expected
-    if family not in FAMILIES or architectures != expected:
+    model_type, architectures = str(fields.get("model_type")), fields.get("architectures")
+    family = FAMILIES.get(model_type)
+    if family is None or (architectures and architectures != [family.architecture]):
         raise NibbleError(
-            f"The architecture {fields.get('architectures') or ''} with model_type {family!r} is "
-            f"not supported. Supported: {', '.join(FAMILIES.values())}."
+            f"The architecture {architectures or ''} with model_type {model_type!r} is not "
+            f"supported. Supported: {', '.join(known.architecture for known in FAMILIES.values())}."
         )
-    refuse_unimplemented(fields, path.name)
+    refuse_unimplemented(fields, path.name, {*family.fields, "rope_scaling", "rope_parameters"})
+    fields = {**family.fields, **fields, "rope_parameters": _rope_fields(fields, path.name)}
     return convert(fields, HuggingFaceConfig, path.name)
 
 
-def refuse_unimplemented(fields: dict[str, Any], where: str) -> None:
-    unimplemented = [
-        name
+def refuse_unimplemented(
+    fields: dict[str, Any], where: str, implemented: Collection[str] = ()
+) -> None:
+    unimplemented = {
+        name: fields[name]
         for name, neutral in NEUTRAL_VALUES.items()
-        if fields.get(name) is not None and fields[name] not in neutral
-    ]
-    unimplemented += [
-        name for name in ("rope_scaling", "rope_parameters") if not _is_plain_rope(fields.get(name))
-    ]
+        if name not in implemented and fields.get(name) not in (None, *neutral)
+    }
     if unimplemented:
-        settings = ", ".join(f"{name} = {fields[name]!r}" for name in unimplemented)
-        raise NibbleError(
-            f"{where} sets {settings}. That is not implemented, and the model would give wrong "
-            "text without it."
-        )
+        raise _refusal(unimplemented, where)
 
 
-def _is_plain_rope(rope: object) -> bool:
-    if not isinstance(rope, dict):
-        return rope is None
-    plain = {"rope_type": "default", "type": "default", "partial_rotary_factor": 1}
-    return all(key == "rope_theta" or plain.get(key) == value for key, value in rope.items())
+def _rope_fields(fields: dict[str, Any], where: str) -> dict[str, Any]:
+    """As transformers 5 writes them. Before it they were `rope_scaling`, at first with `type`."""
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    rope = convert(fields.get(name) or {}, dict[str, Any], f"{name} of {where}")
+    rope = {"rope_type": rope.get("type", "default")} | {k: rope[k] for k in rope if k != "type"}
+    if rope["rope_type"] not in ("default", "llama3"):
+        raise _refusal({name: fields[name]}, where)
+    return rope
+
+
+def _refusal(fields: dict[str, Any], where: str) -> NibbleError:
+    settings = ", ".join(f"{name} = {value!r}" for name, value in fields.items())
+    return NibbleError(
+        f"{where} sets {settings}. That is not implemented, and the model would give wrong "
+        "text without it."
+    )
 
 
 def checked(spec: ModelSpec) -> ModelSpec:

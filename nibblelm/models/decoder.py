@@ -29,14 +29,20 @@ def rope(x: Tensor, frequencies: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def attention(qkv: Tensor, spec: ModelSpec) -> Tensor:
+def attention(qkv: Tensor, layer: Layer[M], spec: ModelSpec) -> Tensor:
     """Causal grouped-query attention: [batch, T, q + k + v] -> [batch, T, q]."""
     heads = torch.unflatten(qkv, -1, (-1, spec.head_dim)).transpose(1, 2)
     q, k, v = heads.split_with_sizes([spec.n_heads, spec.n_kv_heads, spec.n_kv_heads], dim=1)
-    frequencies = spec.rope_frequencies()
-    q, k = rope(q, frequencies), rope(k, frequencies)
+    if layer.q_norm is not None and layer.k_norm is not None:
+        q, k = rms_norm(q, layer.q_norm, spec.norm_eps), rms_norm(k, layer.k_norm, spec.norm_eps)
+    if spec.has_rope(layer.index):
+        frequencies = spec.rope_frequencies()
+        q, k = rope(q, frequencies), rope(k, frequencies)
+    seen = None
+    if window := spec.window_of(layer.index):
+        seen = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril().triu(1 - window)
     mixed = functional.scaled_dot_product_attention(
-        q, k, v, is_causal=True, scale=spec.attention_scale, enable_gqa=True
+        q, k, v, seen, is_causal=seen is None, scale=spec.attention_scale, enable_gqa=True
     )
     return mixed.transpose(1, 2).flatten(2)
 
@@ -50,7 +56,7 @@ def layer_forward(
     compute it as a quantized kernel would.
     """
     qkv = linear(rms_norm(x, layer.attention_norm, spec.norm_eps), layer.qkv)
-    x = x + linear(attention(qkv, spec), layer.out)
+    x = x + linear(attention(qkv, layer, spec), layer.out)
     gate, up = linear(rms_norm(x, layer.ffn_norm, spec.norm_eps), layer.gate_up).chunk(2, dim=-1)
     return x + linear(functional.silu(gate) * up, layer.down)
 
@@ -58,6 +64,7 @@ def layer_forward(
 def embed(weights: Weights[Tensor], tokens: Tensor) -> Tensor:
     """[batch, T] token ids -> the residual stream, [batch, T, dim]."""
     rows, basis = weights.embedding()[tokens].float(), weights.table_basis()
+    rows = rows * weights.spec.embedding_scale
     return rows if basis is None else float_linear(rows, Linear(basis.to_stream))
 
 

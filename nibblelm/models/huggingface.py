@@ -36,7 +36,11 @@ def layout(config: HuggingFaceConfig) -> Layout:
         down="mlp.down_proj",
         adjacent_rope=False,
         attention_bias=config.attention_bias,
+        qkv_bias=config.family.qkv_bias,
         ffn_bias=config.mlp_bias,
+        q_norm="self_attn.q_norm",
+        k_norm="self_attn.k_norm",
+        logit_scale=1 / config.logits_scaling,
     )
 
 

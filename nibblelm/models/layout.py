@@ -33,4 +33,8 @@ class Layout:
     down: str
     adjacent_rope: bool  # RoPE turns elements 2i and 2i + 1, where ours turns a head's two halves
     attention_bias: bool = False
+    qkv_bias: bool = False  # without one on `out`
     ffn_bias: bool = False
+    q_norm: str = ""  # these two are read if the spec has `qk_norm`
+    k_norm: str = ""
+    logit_scale: float = 1.0  # the stored gain of the last norm lacks this factor

@@ -24,12 +24,15 @@ class Linear(Generic[M]):
 
 @dataclass(frozen=True)
 class Layer(Generic[M]):
+    index: int
     attention_norm: Tensor
     qkv: Linear[M]  # the rows of q, then k, then v
     out: Linear[M]
     ffn_norm: Tensor
     gate_up: Linear[M]  # the rows of gate, then up
     down: Linear[M]
+    q_norm: Tensor | None = None  # [head_dim], if the spec has `qk_norm`
+    k_norm: Tensor | None = None
 
     def linears(self) -> dict[str, Linear[M]]:
         """By the names that manifests use, in the order that they run."""

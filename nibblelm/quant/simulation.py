@@ -24,6 +24,7 @@ def simulated_logits(
 
     spec = weights.spec
     x = as_float(select_rows(weights.embedding(), tokens.flatten())).view(*tokens.shape, -1)
+    x = x * spec.embedding_scale
     if basis := weights.table_basis():
         x = float_linear(x, Linear(basis.to_stream))
     for index in range(spec.n_layers):

@@ -109,6 +109,10 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
   for (int token = 0; token < tokens; ++token) positions[token] = past + token;
   const Floats qkv = random.reals(tokens * width), rope = random.reals(tokens * head_dim);
 
+  const int window = seed % 4 == 0 ? random.between(1, past + 1) : 0;
+  const Floats gains = random.reals(2 * head_dim);
+  const bool normalized = seed % 5 == 0;
+
   Floats y(tokens * heads * head_dim);
   for (int at = 0; at < tokens; at += chunk) {
     attend(executor, {std::min(chunk, tokens - at),
@@ -123,6 +127,10 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
                       pages,
                       {reinterpret_cast<uint8_t*>(cache.data()), page_bytes, head_dim},
                       0.5f,
+                      window,
+                      normalized ? &gains[0] : nullptr,
+                      normalized ? &gains[head_dim] : nullptr,
+                      1e-5f,
                       &y[at * heads * head_dim]});
   }
   return y;

@@ -55,7 +55,7 @@ def linear_call(seed, encoding, tokens=None):
 class Sequences:
     """Attention over a shuffled page table, in a cache that starts out full of NaN."""
 
-    def __init__(self, seed, lengths):
+    def __init__(self, seed, lengths, window=0, normalized=False):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         kv_heads, group = rng.choice([1, 2, 3]), rng.choice([1, 3, 4, 26])
@@ -66,6 +66,8 @@ class Sequences:
         pages = len(lengths) * -(-max(lengths) // _native.PAGE_TOKENS)
         self.table = torch.randperm(pages, dtype=torch.int32).view(len(lengths), -1)
         self.cache_shape = (pages, 2, _native.cache_layer_bytes(kv_heads, self.head_dim))
+        self.window = window
+        self.gains = [1 + torch.randn(self.head_dim) / 4 if normalized else None for _ in "qk"]
 
     def new_cache(self):
         return torch.full(self.cache_shape, 0xFF, dtype=torch.uint8)
@@ -75,7 +77,8 @@ class Sequences:
         qkv = torch.stack([self.qkv[sequence][position] for sequence, position in tokens])
         frequencies = 0.8 ** torch.arange(self.head_dim // 2)
         rope = operators.rope_v1(positions, frequencies) if self.turned else None
-        return [*self.heads, qkv, rope, cache, 1, self.table, sequences, positions]
+        places = (cache, 1, self.table, sequences, positions, self.window)
+        return [*self.heads, qkv, rope, *places, *self.gains, 0.1]
 
     def tokens(self):
         return [(s, position) for s, qkv in enumerate(self.qkv) for position in range(len(qkv))]
@@ -150,14 +153,15 @@ def test_a_linear_row_is_the_same_in_any_batch(kernels, encoding):
 def test_embedding_matches_its_definition(encoding):
     for seed, width in enumerate([5, 32, 100, 288]):
         packed = pack(random_matrix(random.Random(seed), encoding, 70, width))
-        call = [70, width, ints([0, 69, 31, 32]), packed.panels, packed.encoding, packed.group_size]
+        weight = (packed.panels, packed.encoding, packed.group_size)
+        call = [70, width, ints([0, 69, 31, 32]), *weight, 1.5**seed]
         assert torch.equal(native("embedding_v1", call), operators.embedding_v1(*call))
 
 
 def test_every_half_is_read_exactly():
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)[None]
     packed = pack(halves)
-    row = native("embedding_v1", [1, 2**16, ints([0]), packed.panels, packed.encoding, 0])
+    row = native("embedding_v1", [1, 2**16, ints([0]), packed.panels, packed.encoding, 0, 1.0])
     torch.testing.assert_close(row, halves.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -177,6 +181,23 @@ def test_attention_matches_its_definition(kernels, seed):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
 
 
+@pytest.mark.parametrize(("window", "normalized"), [(1, False), (9, True), (270, False)])
+def test_windows_and_head_norms_match_their_definition(window, normalized):
+    case = Sequences(window, [3, window + 270], window, normalized)
+    actual = native("attention_v1", case.call(case.new_cache(), case.tokens()))
+    expected = operators.attention_v1(*case.call(case.new_cache(), case.tokens()))
+    # A norm's last bit can move a key to the next half.
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 if normalized else 2e-5)
+
+
+def test_a_windowed_step_reads_no_span_before_its_window():
+    case = Sequences(0, [600], window=40)
+    cache, tokens = case.new_cache(), case.tokens()
+    expected = native("attention_v1", case.call(cache, tokens))[-1:]
+    cache[case.table[0, : 512 // _native.PAGE_TOKENS]] = 0xFF  # NaN, which no mask would stop
+    assert torch.equal(native("attention_v1", case.call(cache, tokens[-1:])), expected)
+
+
 @every_kernel
 def test_values_of_any_size_are_cached_as_the_nearest_half(kernels):
     torch.manual_seed(0)
@@ -184,15 +205,16 @@ def test_values_of_any_size_are_cached_as_the_nearest_half(kernels):
     values = qkv[0, 1024:] = torch.randn(512) * 2.0 ** torch.randint(-28, 20, (512,))
     cache = torch.zeros(1, 1, _native.cache_layer_bytes(1, 512), dtype=torch.uint8)
     call = [1, 1, 512, 1.0, qkv, None, cache, 0, ints([[0]]), ints([0]), ints([0])]
+    call += [0, None, None, 0.0]
     expected = values.clamp(-65504, 65504).half().float()
     assert torch.equal(native("attention_v1", call, kernels)[0], expected)
 
 
 @every_kernel
-@pytest.mark.parametrize("seed", range(4))
-def test_attention_is_the_same_in_any_chunks_and_threads(kernels, seed):
+@pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 0, 5, 300])))
+def test_attention_is_the_same_in_any_chunks_and_threads(kernels, seed, window):
     rng = random.Random(seed)
-    case = Sequences(seed, [600, 40])
+    case = Sequences(seed, [600, 40], window, normalized=seed % 2)
     whole = native("attention_v1", case.call(case.new_cache(), case.tokens()), kernels, threads=1)
     cache, pending, pieces = case.new_cache(), case.tokens(), []
     while pending:
@@ -209,7 +231,7 @@ def sound_calls():
     x, row = torch.randn(3, 64), torch.randn(64)
     case = Sequences(0, [40, 3])
     return {
-        "embedding_v1": [64, 64, ints([0, 63]), *weight],
+        "embedding_v1": [64, 64, ints([0, 63]), *weight, 1.0],
         "rope_v1": [ints([0, 9]), row],
         "linear_v1": [x, 64, False, *weight, row, 1e-5, row, x],
         "attention_v1": case.call(case.new_cache(), case.tokens()),
@@ -233,6 +255,8 @@ def sound_calls():
         ("attention_v1", 8, lambda table: table + 4, "a page is"),
         ("attention_v1", 9, lambda sequences: sequences + 1, "a sequence is 2"),
         ("attention_v1", 10, lambda positions: positions + 25, "a position is 64"),
+        ("attention_v1", 11, lambda window: -1, "window is -1"),
+        ("attention_v1", 12, lambda gain: torch.ones(1), "q_gain has size 1"),
         ("select_rows_v1", 1, lambda rows: rows + 1, "a row is 3"),
     ],
 )
