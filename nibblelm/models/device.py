@@ -5,6 +5,9 @@ What needs float64, a matrix factorization or a seeded generator stays on the CP
 the first and some of the second, and each device draws other numbers.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from nibblelm.errors import NibbleError
@@ -28,3 +31,14 @@ def choose_device(name: str | None) -> torch.device:
             "that supports your GPU."
         )
     return torch.device(name)
+
+
+@contextmanager
+def memory_of(device: torch.device, what: str) -> Iterator[None]:
+    """Turn a failed allocation into a message that ends with `what`."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "memory" not in str(error):  # only CUDA's failure has a type of its own
+            raise
+        raise NibbleError(f"The device {device} has too little memory for {what}.") from None

@@ -42,5 +42,5 @@ class FloatReference:
         """For each row of [chunks, T] ids, the [T - start, vocabulary] logits from `start` on."""
         head = head_matrix(self._checkpoint).to(self._device, torch.float32)
         for batch in torch.tensor(chunks).split(max(1, _PASS_TOKENS // chunks.shape[1])):
-            for states in decoder_states(self._checkpoint, batch):
+            for states in decoder_states(self._checkpoint, batch, self._device):
                 yield (states[start:] @ head.T).cpu().numpy()
