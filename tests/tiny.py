@@ -29,9 +29,9 @@ WORDS = (
 )
 
 
-def make_hf_model(folder, *, seed=0, **config_overrides):
-    """Write a Llama as transformers saves it, and return the folder. Ids 2 and 0 stop it."""
-    from transformers import LlamaConfig, LlamaForCausalLM
+def make_hf_model(folder, *, seed=0, model_type="llama", **config_overrides):
+    """Write a model as transformers saves it, and return the folder. Ids 2 and 0 stop it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     folder = Path(folder)
     settings = {
@@ -46,9 +46,10 @@ def make_hf_model(folder, *, seed=0, **config_overrides):
         "tie_word_embeddings": True,
         "bos_token_id": 1,
         "eos_token_id": 2,
+        "pad_token_id": None,
     }
-    config = LlamaConfig(**settings | config_overrides)
-    model = LlamaForCausalLM(config)
+    config = AutoConfig.for_model(model_type, **settings | config_overrides)
+    model = AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data = _random_tensor(name, parameter.shape, generator)

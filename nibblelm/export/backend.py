@@ -12,7 +12,7 @@ from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix, ScaleRule
 from nibblelm.quant.plan import Storage
-from nibblelm.runtime.manifest import TextConfig
+from nibblelm.runtime.manifest import PackageInfo, TextConfig
 
 Warn = Callable[[str], None]
 
@@ -29,6 +29,7 @@ class WrittenProgram:
     max_step_tokens: int
     matrix_bytes: dict[str, int]
     memory_bytes: int | None = None  # to run it, where the program fixes that
+    package: PackageInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -45,3 +46,5 @@ class Backend:
     write_program: Callable[[Weights[Matrix], ProgramSettings, Path, Progress], WrittenProgram]
     # What to write beside an output, for a context.
     side_files: Callable[[Path, Checkpoint, int, Warn], dict[Path, bytes]] = lambda *_: {}
+    has_windows: bool = True  # without them, the context ends where a window would begin to slide
+    require_tools: Callable[[], None] = lambda: None  # raises before any work is done

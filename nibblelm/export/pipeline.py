@@ -9,6 +9,7 @@ from typing import Any
 
 from nibblelm.errors import NibbleError
 from nibblelm.export.acceptance import check_in_new_process, record_acceptance
+from nibblelm.export.aoti import AOTI
 from nibblelm.export.backend import Backend, Warn
 from nibblelm.export.fused import FUSED
 from nibblelm.export.probes import read_probes
@@ -24,7 +25,7 @@ from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.runtime.manifest import Manifest
 
-BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK)}
+BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
 
 
 def export_model(
@@ -36,7 +37,7 @@ def export_model(
     max_size: float | None = None,
     calibrate: str | os.PathLike[str] = "auto",
     device: str | None = None,
-    backend: str = "fused",
+    backend: str | None = None,
     max_seq_length: int | None = None,
     probes: str | os.PathLike[str] | None = None,
     check: bool = True,
@@ -53,13 +54,12 @@ def export_model(
     recipe = parse_recipe(quantize, dtype, max_size, device)
     calibrate_on = choose_device(device)
     user_probes = read_probes(None if probes is None else Path(probes))
-    if backend not in BACKENDS:
-        raise NibbleError(f"There is no back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
+    target = _choose_backend(backend, output)
     if max_kl is not None and not max_kl >= 0:
         raise NibbleError(f"--max-kl must be 0 or more, not {max_kl}.")
     if output.is_dir():
         raise NibbleError(f"{output} is a folder. Name the file to write.")
-    target = BACKENDS[backend]
+    target.require_tools()
 
     # The work folder lies beside the output, since the system's is often held in memory.
     with (
@@ -95,8 +95,31 @@ def export_model(
     return manifest
 
 
+def _choose_backend(name: str | None, output: Path) -> Backend:
+    is_package = output.suffix.lower() == ".pt2"
+    if name is None:
+        return AOTI if is_package else FUSED
+    if name not in BACKENDS:
+        raise NibbleError(f"There is no back end {name!r}. Choose from {', '.join(BACKENDS)}.")
+    if name == AOTI.name and not is_package:
+        raise NibbleError(f"An AOTInductor package's name must end in .pt2, unlike {output}.")
+    if name != AOTI.name and is_package:
+        raise NibbleError(
+            f"The {name} back end writes a .pte. For {output}, use --output-aoti-package-path."
+        )
+    return BACKENDS[name]
+
+
 def _default_context(checkpoint: Checkpoint, backend: Backend, asked: int | None) -> int:
-    longest = checkpoint.spec.context
+    longest, window = checkpoint.spec.context, checkpoint.spec.window
+    if window is not None and window < longest and not backend.has_windows:
+        longest = window
+        if asked is not None and asked > window:
+            raise NibbleError(
+                f"--max-seq-length is {asked:,}, but the {backend.name} back end cannot slide the "
+                f"attention window of {checkpoint.name}, so it takes at most {window:,} tokens. "
+                "Lower it, or use --backend fused."
+            )
     if asked is None:
         return min(longest, backend.default_context)
     if not 1 <= asked <= longest:

@@ -47,7 +47,7 @@ def edit_tensors(folder, changes):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "llama3"),
+        ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "field `factor`"),
         ({"sliding_window": 16}, "sliding_window"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
         ({"hidden_act": "gelu"}, "hidden_act"),

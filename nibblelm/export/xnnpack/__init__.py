@@ -17,6 +17,7 @@ XNNPACK = Backend(
     round_activations=round_per_token,
     default_context=2048,
     fixed_context=True,
+    has_windows=False,  # the stock operator would need a mask, and would still read every position
     overhead_bytes=overhead_bytes,
     write_program=write_program,
     side_files=app_files,

@@ -35,7 +35,12 @@ class Attention:
             rows = slice(first * spec.head_dim, (first + count) * spec.head_dim)
             return linear(x, layer.qkv, rows).reshape(1, TOKENS, count, spec.head_dim)
 
-        qk = self._rope.turn(heads(0, spec.n_heads + spec.n_kv_heads))
+        qk = heads(0, spec.n_heads + spec.n_kv_heads)
+        if layer.q_norm is not None and layer.k_norm is not None:
+            gains = [layer.q_norm] * spec.n_heads + [layer.k_norm] * spec.n_kv_heads
+            qk = rms_norm(qk, torch.stack(gains), spec.norm_eps)
+        if spec.has_rope(layer.index):
+            qk = self._rope.turn(qk)
         return {
             self._q: qk.narrow(2, 0, spec.n_heads),
             self._k: qk.narrow(2, spec.n_heads, spec.n_kv_heads),

@@ -36,6 +36,8 @@ def write_program(
     sizes = {"embedding": table_bytes}
     graph = Graph(program)
     x = graph.read(rows).narrow(2, 0, spec.dim)
+    if spec.embedding_scale != 1:
+        x = x * torch.tensor([spec.embedding_scale])
     if basis is not None:
         x = graph.linear(x, basis.to_stream)
 
@@ -68,7 +70,8 @@ def write_program(
 
 def overhead_bytes(spec: ModelSpec, context: int) -> int:
     rope_tables = 2 * context * spec.head_dim * 4
-    return rope_tables + (spec.n_layers + 1) * _LAYER_BYTES
+    head_gains = spec.qk_norm * spec.n_layers * (spec.n_heads + spec.n_kv_heads) * spec.head_dim * 4
+    return rope_tables + head_gains + (spec.n_layers + 1) * _LAYER_BYTES
 
 
 def _look_up(program: Program, table: Matrix, tokens: Value) -> tuple[Value, int]:

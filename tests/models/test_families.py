@@ -1,0 +1,207 @@
+"""Every family, as a tiny random model of transformers', against everything that runs one."""
+
+import json
+import random
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import nibblelm
+from nibblelm.errors import NibbleError
+from nibblelm.export.fused import FUSED
+from nibblelm.export.quantize import quantize_model
+from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.eager import load_eager
+from nibblelm.models.families import FAMILIES
+from nibblelm.models.opening import open_checkpoint
+from nibblelm.models.source import ModelSource
+from nibblelm.progress import silent
+from nibblelm.quant.recipe import parse_recipe
+from nibblelm.quant.rotation import RotatedWeights
+from nibblelm.quant.simulation import simulated_logits
+from tests.tiny import WORDS, make_hf_model
+
+BACKENDS = ["fused", "xnnpack"]
+
+WINDOW = 300
+WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 256,
+}
+CONFIGS = {  # by model_type, each with all that the family can switch on
+    "llama": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}},
+    "mistral": {"sliding_window": WINDOW, "tie_word_embeddings": False},
+    "qwen2": {**WINDOWED, "max_window_layers": 1, "rope_theta": 1e6},
+    "qwen3": {"head_dim": 24, "attention_bias": True, "rms_norm_eps": 0.05},
+    "smollm3": {**WINDOWED, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "granite": {
+        "attention_multiplier": 0.125,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "logits_scaling": 8.0,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rms_norm_eps": 0.5,  # large enough to matter
+    },
+}
+TOKENS = torch.randint(384, (1, 900), generator=torch.Generator().manual_seed(0))
+
+every_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @cache
+    def folder_of(family):
+        return make_hf_model(tmp_path_factory.mktemp(family), model_type=family, **CONFIGS[family])
+
+    return folder_of
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("calibration") / "text.txt"
+    path.write_text(" ".join(random.Random(0).choices(WORDS.split(), k=2000)), encoding="utf-8")
+    return path
+
+
+@cache
+@torch.no_grad()
+def reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(TOKENS).logits[0]
+
+
+def errors(logits, folder):
+    """Relative, at each position."""
+    expected = reference(folder)[: len(logits)]
+    return (torch.as_tensor(logits) - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def load(folder):
+    return open_checkpoint(ModelSource(str(folder)))
+
+
+def artifact_logits(path):
+    model = nibblelm.load(path, threads=1)
+    return model.logits(TOKENS[0, : model.context].tolist())
+
+
+def with_config(original, tmp_path, fields, without=()):
+    folder = shutil.copytree(original, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config = {name: value for name, value in config.items() if name not in without} | fields
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@every_family
+def test_the_float_decoder_matches_transformers(folder_of, family):
+    folder = folder_of(family)
+    assert errors(decoder_logits(load(folder), TOKENS)[0], folder).max() < 2e-4
+
+
+@every_family
+def test_eager_matches_transformers(folder_of, family):
+    folder = folder_of(family)
+    assert errors(load_eager(folder, threads=1).logits(TOKENS[0].tolist()), folder).max() < 2e-4
+
+
+@every_family
+def test_rotation_leaves_the_logits_unchanged(folder_of, family):
+    folder = folder_of(family)
+    rotated = RotatedWeights(load(folder))
+    limit = 1e-2 if rotated.spec.tied else 2e-4  # a tied table's basis is stored in fp16
+    assert errors(decoder_logits(rotated, TOKENS)[0], folder).max() < limit
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("backend", BACKENDS)
+@every_family
+def test_a_float_export_matches_transformers(export, folder_of, family, backend):
+    folder = folder_of(family)
+    logits = artifact_logits(export(folder, quantize="none", backend=backend))
+    stops_at_window = backend == "xnnpack" and "sliding_window" in CONFIGS[family]
+    assert len(logits) == (WINDOW if stops_at_window else TOKENS.shape[1])
+    assert errors(logits, folder).max() < 0.01  # the cache may be fp16
+
+
+@pytest.mark.real_model
+@every_family
+def test_calibration_beats_plain_rounding(folder_of, family, text, tmp_path):
+    folder = folder_of(family)
+    checkpoint = load(folder)
+
+    def error(recipe, calibrate):
+        model = quantize_model(
+            checkpoint, parse_recipe(recipe), FUSED, 256, calibrate, 0, tmp_path, silent
+        )
+        logits = simulated_logits(model.weights, TOKENS, FUSED.round_activations)
+        return errors(logits[0], folder).mean()
+
+    assert error("quality", text) < error("int4", "off")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@every_family
+def test_a_calibrated_export_passes_its_check(export, folder_of, family, backend, text):
+    folder = folder_of(family)
+    path = export(folder, calibrate=text, backend=backend, check=True)
+    assert errors(artifact_logits(path), folder).mean() < 0.5
+
+
+def test_xnnpack_refuses_a_context_beyond_the_window(export, folder_of):
+    with pytest.raises(NibbleError, match=f"at most {WINDOW} tokens"):
+        export(folder_of("mistral"), backend="xnnpack", max_seq_length=WINDOW + 1)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE, "pretraining_tp": 1}),
+        ("mistral", {"rope_theta": 1e6, "sliding_window": None}),
+        ("qwen2", {"use_sliding_window": False, "max_window_layers": 0, "use_mrope": False}),
+        ("qwen2", {"rope_scaling": {"type": "default"}}),
+        ("qwen3", {**WINDOWED, "max_window_layers": 1, "rope_scaling": None}),
+        ("smollm3", {}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1], "use_sliding_window": False}),
+    ],
+)
+def test_configs_as_transformers_4_wrote_them(folder_of, tmp_path, family, fields):
+    newer = ("rope_parameters", "layer_types", "no_rope_layers")
+    folder = with_config(folder_of(family), tmp_path, fields, without=newer)
+    assert errors(decoder_logits(load(folder), TOKENS)[0], folder).max() < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "value"),
+    [
+        ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4.0}),
+        ("qwen3", "rope_parameters", {"rope_type": "dynamic", "factor": 2.0}),
+        ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}),
+        ("llama", "rope_parameters", {"mrope_section": [2, 3, 3]}),
+        ("llama", "rope_parameters", LLAMA3_ROPE | {"high_freq_factor": 1.0}),
+        ("llama", "rope_scaling", "linear"),
+        ("llama", "embedding_multiplier", 12),
+        ("llama", "layer_types", ["sliding_attention"] * 2),
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 64}),
+        ("qwen3", "layer_types", ["linear_attention"] * 2),
+        ("mistral", "sliding_window", 0),
+        ("smollm3", "no_rope_layers", [1]),
+        ("granite", "sliding_window", 16),
+    ],
+)
+def test_a_field_is_refused_by_name_before_the_weights_are_needed(
+    folder_of, tmp_path, family, name, value
+):
+    folder = with_config(folder_of(family), tmp_path, {name: value})
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(NibbleError, match=rf"config\.json.*\b{name}|{name} of config\.json"):
+        load(folder)
