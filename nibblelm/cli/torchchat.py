@@ -4,9 +4,9 @@ import sys
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-# A row holds only in the commands that have no flag of that name themselves.
 REFUSED = {
     "--gui": "run `nibblelm server`, which any OpenAI-compatible chat page can use",
     "--chat": "use the command `nibblelm chat`",
@@ -54,12 +54,12 @@ class _Report(Action):
 
 def add_flags(parser: ArgumentParser) -> None:
     """Add them, hidden from --help, to a command that has all its own."""
-    hidden: dict[str, Any] = {"dest": SUPPRESS, "help": SUPPRESS}
-    for names, remedy in REFUSED.items():
-        with suppress(ArgumentError):  # the name is taken
-            parser.add_argument(*names.split(), action=_Refuse, nargs="*", const=remedy, **hidden)
-    for names, reason in NEEDLESS.items():
-        parser.add_argument(*names.split(), action=_Report, nargs=0, const=reason, **hidden)
+    add = partial(parser.add_argument, dest=SUPPRESS, help=SUPPRESS)
+    for table, action, nargs in ((REFUSED, _Refuse, "*"), (NEEDLESS, _Report, 0)):
+        for names, answer in table.items():
+            for name in names.split():
+                with suppress(ArgumentError):  # a flag of the command's own has the name
+                    add(name, action=action, nargs=nargs, const=answer)
 
 
 def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:

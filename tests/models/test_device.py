@@ -49,8 +49,10 @@ def test_an_absent_device_is_refused_with_those_present(monkeypatch, name):
 
 @pytest.fixture(scope="module")
 def biased(tmp_path_factory):
+    """With biases, head norms and a window, so that every tensor of the decoder is used."""
     folder = tmp_path_factory.mktemp("biased")
-    return make_hf_model(folder, attention_bias=True, max_position_embeddings=64)
+    window = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+    return make_hf_model(folder, model_type="qwen3", attention_bias=True, **window)
 
 
 @pytest.fixture(autouse=True)
