@@ -142,6 +142,7 @@ def open_reference(args: Namespace) -> FloatReference:
         args.reference,
         tokenizer_path=args.tokenizer_path,
         params_path=args.params_path,
+        lora=args.lora,
         hf_token=args.hf_token,
         model_directory=args.model_directory,
     )

@@ -45,6 +45,7 @@ def add_source(parser: ArgumentParser, description: str | None = None) -> None:
     add("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
     add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
+    add("--lora", type=Path, metavar="FOLDER", help="a PEFT adapter to merge into the model")
     add("--hf-token", metavar="TOKEN", help="for gated models (default: your saved login)")
     add("--model-directory", type=Path, metavar="DIR", help="where downloads are kept")
 
@@ -59,6 +60,7 @@ def model_source(args: Namespace) -> ModelSource:
         checkpoint_path=args.checkpoint_path,
         tokenizer_path=args.tokenizer_path,
         params_path=args.params_path,
+        lora=args.lora,
         hf_token=args.hf_token,
         model_directory=args.model_directory,
     )

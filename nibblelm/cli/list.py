@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
 from nibblelm.cli.output import megabytes, print_json
-from nibblelm.models.source import ALIASES, HUB_ALIASES
+from nibblelm.models.source import HUB_MODELS, STORIES
 
 EXAMPLES = """\
   nibblelm list
@@ -21,7 +21,8 @@ def run(args: Namespace) -> None:
     from nibblelm.store.downloads import download_sizes
     from nibblelm.store.exports import exported_models, exports_of
 
-    aliases = {HUB_ALIASES.get(alias, alias): alias for alias in ALIASES}
+    aliases = {name: names.split()[0] for name, names in HUB_MODELS.items()}
+    aliases |= {name: name for name in STORIES}
     exported = exported_models()
     downloads = download_sizes(args.model_directory)
     rows = [("Name", "Alias", "Downloaded", "Exports")]

@@ -3,6 +3,7 @@
 import os
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,6 +33,7 @@ def export_model(
     model: str | os.PathLike[str] | ModelSource,
     output: str | os.PathLike[str],
     *,
+    lora: str | os.PathLike[str] | None = None,
     quantize: str | dict[str, Any] | Path | None = None,
     dtype: str | None = None,
     max_size: float | None = None,
@@ -51,6 +53,7 @@ def export_model(
     """
     output = Path(output)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
+    source = source if lora is None else replace(source, lora=Path(lora))
     recipe = parse_recipe(quantize, dtype, max_size, device)
     calibrate_on = choose_device(device)
     user_probes = read_probes(None if probes is None else Path(probes))

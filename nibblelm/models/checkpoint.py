@@ -25,11 +25,14 @@ class Checkpoint:
     tokenizer_file: bytes
     layout: Layout
     tensors: StoredTensors
+    adapter: str | None = None  # the name of one that `tensors` merges in
+    base_dtype: torch.dtype | None = None  # the model's own, where merging gives fp32
 
     @cached_property
     def dtype(self) -> torch.dtype:
         # Of a matrix, since some checkpoints keep their gains in higher precision.
-        return self._read(f"{self.layout.layer.format(0)}{self.layout.k}.weight").dtype
+        matrix = f"{self.layout.layer.format(0)}{self.layout.k}.weight"
+        return self.base_dtype or self._read(matrix).dtype
 
     def embedding(self) -> Tensor:
         return self._read(f"{self.layout.embedding}.weight")

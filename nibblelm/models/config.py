@@ -21,7 +21,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_scaled_rope": (False,),
-    "use_tiktoken": (False,),
     "sliding_window": (),
     "no_rope_layers": (),
     "no_rope_layer_interval": (),
@@ -151,7 +150,10 @@ class HuggingFaceConfig(msgspec.Struct, frozen=True):
 
 
 def read_config(path: Path) -> HuggingFaceConfig:
-    fields = read_json(path, dict[str, Any])
+    return parse_config(read_json(path, dict[str, Any]), path.name)
+
+
+def parse_config(fields: dict[str, Any], where: str) -> HuggingFaceConfig:
     model_type, architectures = str(fields.get("model_type")), fields.get("architectures")
     family = FAMILIES.get(model_type)
     if family is None or (architectures and architectures != [family.architecture]):
@@ -159,9 +161,9 @@ def read_config(path: Path) -> HuggingFaceConfig:
             f"The architecture {architectures or ''} with model_type {model_type!r} is not "
             f"supported. Supported: {', '.join(known.architecture for known in FAMILIES.values())}."
         )
-    refuse_unimplemented(fields, path.name, {*family.fields, "rope_scaling", "rope_parameters"})
-    fields = {**family.fields, **fields, "rope_parameters": _rope_fields(fields, path.name)}
-    return convert(fields, HuggingFaceConfig, path.name)
+    refuse_unimplemented(fields, where, {*family.fields, "rope_scaling", "rope_parameters"})
+    fields = {**family.fields, **fields, "rope_parameters": _rope_fields(fields, where)}
+    return convert(fields, HuggingFaceConfig, where)
 
 
 def refuse_unimplemented(

@@ -9,7 +9,7 @@ from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import replacing
-from nibblelm.models.source import ALIASES, ModelSource
+from nibblelm.models.source import ModelSource
 
 STORIES_TOKENIZER_URL = "https://github.com/karpathy/llama2.c/raw/master/tokenizer.model"
 STORIES_TOKENIZER_SHA256 = "9e556afd44213b6bd1be2b850ebbbd98f5481437a8021afaf58ee7fb1818d347"
@@ -100,7 +100,7 @@ class Repository(ModelFiles):
 
 def unknown_model(model: str) -> NibbleError:
     return NibbleError(
-        f"{model} is not a folder, a Hugging Face model or an alias ({', '.join(ALIASES)}). "
+        f"{model} is not a folder, a Hugging Face model or an alias (see `nibblelm list`). "
         "If it is a private model, run `hf auth login` or pass --hf-token."
     )
 

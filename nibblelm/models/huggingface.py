@@ -45,9 +45,13 @@ def layout(config: HuggingFaceConfig) -> Layout:
 
 
 def open_tensors(files: ModelFiles) -> StoredTensors:
+    return open_safetensors(_shards(files))
+
+
+def open_safetensors(paths: list[Path]) -> StoredTensors:
     shapes: dict[str, Shape] = {}
     homes: dict[str, Path] = {}
-    for path in _shards(files):
+    for path in paths:
         with _open(path) as shard:
             for name in shard.offset_keys():
                 if not name.endswith("rotary_emb.inv_freq"):  # old versions saved this constant

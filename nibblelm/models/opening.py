@@ -2,35 +2,42 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nibblelm.errors import NibbleError
-from nibblelm.models import download, huggingface, llama2c
+from nibblelm.models import download, huggingface, meta
 from nibblelm.models.checkpoint import Checkpoint
-from nibblelm.models.config import read_config
-from nibblelm.models.source import HUB_ALIASES, STORIES, STORIES_REPOSITORY, ModelSource, find_alias
-from nibblelm.models.text import read_huggingface_text, read_llama2c_text
+from nibblelm.models.config import HuggingFaceConfig, read_config, read_json
+from nibblelm.models.layout import StoredTensors
+from nibblelm.models.lora import Adapter, TunedFiles
+from nibblelm.models.params import parse_params
+from nibblelm.models.source import (
+    HUB_ALIASES,
+    STORIES,
+    STORIES_REPOSITORY,
+    ModelSource,
+    find_alias,
+    find_pickles,
+)
+from nibblelm.models.text import read_huggingface_text, read_llama2c_text, read_meta_text
 
 
 def open_checkpoint(source: ModelSource) -> Checkpoint:
     """Find the model, downloading what is needed, and check its tensors' names and shapes."""
-    for path in (source.checkpoint_path, source.tokenizer_path, source.params_path):
+    for path in (source.checkpoint_path, source.tokenizer_path, source.params_path, source.lora):
         if path is not None and not path.exists():
             raise NibbleError(f"{path} does not exist.")
-    return _open(source).checked()
-
-
-def _open(source: ModelSource) -> Checkpoint:
     if source.checkpoint_path is not None:
         return _open_path(source.checkpoint_path, source)
     if not source.model:
         raise NibbleError("Name a model, or give --checkpoint-path.")
-    alias = find_alias(source.model)
     if Path(source.model).exists():
         return _open_path(Path(source.model), source)
+    alias = find_alias(source.model)
     if alias in STORIES:
         tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)
         path = download.Repository(STORIES_REPOSITORY, source).require(f"{alias}.pt")
-        return _open_llama2c(path, replace(source, tokenizer_path=tokenizer))
+        return _open_pickles([path], replace(source, tokenizer_path=tokenizer))
     repo_id = HUB_ALIASES[alias] if alias else source.model
     if "/" not in repo_id:
         raise download.unknown_model(repo_id)
@@ -38,28 +45,77 @@ def _open(source: ModelSource) -> Checkpoint:
 
 
 def _open_path(path: Path, source: ModelSource) -> Checkpoint:
-    if path.is_dir():
-        return _open_huggingface(download.Folder(path), source)
     if path.suffix.lower() == ".safetensors":
         raise NibbleError(f"{path} is only a part of a model. Give the folder that holds it.")
-    return _open_llama2c(path, source)
+    if shards := find_pickles(path):
+        return _open_pickles(shards, source)
+    files = download.Folder(path)
+    if files.find("adapter_config.json") and not files.find("config.json"):
+        raise NibbleError(f"{path} is an adapter. Name the model that it tunes, and give --lora.")
+    return _open_huggingface(files, source)
 
 
 def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkpoint:
     if source.params_path is not None:
         raise NibbleError(f"{files.name} is described by its config.json. Drop --params-path.")
     # The small files come first, so that a model is refused before its weights are downloaded.
+    adapter = Adapter(source.lora) if source.lora else None
     config = read_config(files.require("config.json"))
     spec = config.spec()
-    text, tokenizer = read_huggingface_text(files, source.tokenizer_path, spec.vocab_size)
-    tensors = huggingface.open_tensors(files)
-    return Checkpoint(files.name, spec, text, tokenizer, huggingface.layout(config), tensors)
+    text_files = TunedFiles(files, adapter.files) if adapter else files
+    text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, spec.vocab_size)
+    tensors, layout = huggingface.open_tensors(files), huggingface.layout(config)
+    checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors).checked()
+    return adapter.merged_into(checkpoint).checked() if adapter else checkpoint
 
 
-def _open_llama2c(path: Path, source: ModelSource) -> Checkpoint:
-    spec, tensors = llama2c.open_tensors(path, source.params_path)
-    tokenizer_path = source.tokenizer_path or path.with_name("tokenizer.model")
-    if not tokenizer_path.exists():
+def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
+    path, folder = shards[0], download.Folder(shards[0].parent)
+    if source.lora is not None:
+        raise NibbleError(
+            f"A PEFT adapter fits a model as transformers saves it, and {path.name} is not one. "
+            "Give the Hugging Face id or folder that it was trained on."
+        )
+    tensors, model_args = meta.open_tensors(shards)
+    config, wants_bos = _describe(path, tensors, model_args, source.params_path)
+    spec = config.spec()
+    heads = tensors.shapes["layers.0.attention.wo.weight"][1] // spec.head_dim
+    if heads < spec.n_heads and path.name.startswith("consolidated"):
+        raise NibbleError(
+            f"{path.parent} holds {heads} of the model's {spec.n_heads} heads, in {len(shards)} "
+            "shard(s). Put every consolidated.NN.pth in that folder."
+        )
+
+    is_llama2c = model_args is not None
+    beside = ["tokenizer.model"] if is_llama2c else ["tokenizer.json", "tokenizer.model"]
+    found = source.tokenizer_path or next(filter(None, map(folder.find, beside)), None)
+    if found is None:
         raise NibbleError(f"There is no tokenizer.model beside {path}. Give --tokenizer-path.")
-    text, tokenizer = read_llama2c_text(tokenizer_path, spec.vocab_size)
-    return Checkpoint(path.stem, spec, text, tokenizer, llama2c.LAYOUT, tensors)
+    if is_llama2c:
+        text, tokenizer = read_llama2c_text(found, spec.vocab_size)
+    elif found.suffix.lower() == ".json":
+        files = download.Folder(found.parent)
+        text, tokenizer = read_huggingface_text(files, found, spec.vocab_size)
+    else:
+        text, tokenizer = read_meta_text(found, spec.vocab_size)
+    text = text if wants_bos else replace(text, bos_id=None)
+    name = path.stem if is_llama2c else folder.name  # the others' files are all named alike
+    return Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
+
+
+def _describe(
+    path: Path, tensors: StoredTensors, model_args: dict[str, Any] | None, params_path: Path | None
+) -> tuple[HuggingFaceConfig, bool]:
+    """A pickled model's config, and whether its prompts may start with a BOS."""
+    if model_args is None and params_path is None:
+        folder = download.Folder(path.parent)
+        params_path = folder.find("params.json")
+        if params_path is None:
+            if config_path := folder.find("config.json"):  # torchchat's downloads have only this
+                return read_config(config_path), True
+            raise NibbleError(f"There is no params.json beside {path}. Give --params-path.")
+    saved = {} if model_args is None else {"tie_word_embeddings": True, **model_args}
+    given = read_json(params_path, dict[str, Any]) if params_path else {}
+    where = str(params_path or f"model_args of {path}")
+    params = parse_params(saved, given, where=where)
+    return params.config(tensors.shapes, where), params.tokenizer_prepend_bos

@@ -1,12 +1,63 @@
 """Where a model comes from, as the user named it. Light enough for the command line to import."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-HUB_ALIASES = {
-    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+from nibblelm.errors import NibbleError
+
+# Each model's aliases, the usual one first. All but SmolLM2's are torchchat's.
+HUB_MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "smollm2-360m",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "smollm2-1.7b",
+    "meta-llama/Llama-2-7b-hf": "llama2-base llama2-7b",
+    "meta-llama/Llama-2-7b-chat-hf": "llama2 llama2-chat llama2-7b-chat",
+    "meta-llama/Llama-2-13b-chat-hf": "llama2-13b-chat",
+    "meta-llama/Llama-2-70b-chat-hf": "llama2-70b-chat",
+    "meta-llama/Meta-Llama-3-8B": "llama3-base",
+    "meta-llama/Meta-Llama-3-8B-Instruct": "llama3 llama3-chat llama3-instruct",
+    "meta-llama/Meta-Llama-3-70B-Instruct": "llama3-70b",
+    "meta-llama/Meta-Llama-3.1-8B": "llama3.1-base",
+    "meta-llama/Meta-Llama-3.1-8B-Instruct": (
+        "llama3.1 llama3.1-chat llama3.1-instruct llama3.1-tune llama3.1-chat-tune "
+        "llama3.1-instruct-tune meta-llama/Meta-Llama-3.1-8B-Instruct-Tune"
+    ),
+    "meta-llama/Meta-Llama-3.1-70B-Instruct": (
+        "llama3.1-70b llama3.1-70b-tune meta-llama/Meta-Llama-3.1-70B-Instruct-Tune"
+    ),
+    "meta-llama/Llama-3.2-1B": "llama3.2-1b-base meta-llama/Meta-Llama-3.2-1B",
+    "meta-llama/Llama-3.2-1B-Instruct": (
+        "llama3.2-1b llama3.2-1b-chat llama3.2-1b-instruct meta-llama/Meta-Llama-3.2-1B-Instruct"
+    ),
+    "meta-llama/Llama-3.2-3B": "llama3.2-3b-base meta-llama/Meta-Llama-3.2-3B",
+    "meta-llama/Llama-3.2-3B-Instruct": (
+        "llama3.2-3b llama3.2-3b-chat llama3.2-3b-instruct meta-llama/Meta-Llama-3.2-3B-Instruct"
+    ),
+    "meta-llama/Llama-Guard-3-1B": "llama3-1b-guard llama3.2-1b-guard",
+    "meta-llama/CodeLlama-7b-Python-hf": "codellama codellama-7b",
+    "meta-llama/CodeLlama-34b-Python-hf": "codellama-34b",
+    "deepseek-ai/DeepSeek-R1-Distill-Llama-8B": "deepseek-r1:8b",
+    "mistralai/Mistral-7B-v0.1": "mistral-7b-v01-base",
+    "mistralai/Mistral-7B-Instruct-v0.1": "mistral-7b-v01-instruct",
+    "mistralai/Mistral-7B-Instruct-v0.2": "mistral mistral-7b mistral-7b-instruct",
+    "ibm-granite/granite-3b-code-instruct-128k": "granite-code granite-code-3b",
+    "ibm-granite/granite-8b-code-instruct-128k": "granite-code-8b",
+    "ibm-granite/granite-3.0-2b-instruct": "granite3 granite3-2b",
+    "ibm-granite/granite-3.0-8b-instruct": "granite3-8b",
+    "ibm-granite/granite-3.1-2b-instruct": "granite3.1 granite3.1-2b",
+    "ibm-granite/granite-3.1-8b-instruct": "granite3.1-8b",
+}
+HUB_ALIASES = {alias: model for model, aliases in HUB_MODELS.items() for alias in aliases.split()}
+REFUSED_ALIASES = {
+    "llama3.2-11b llama3.2-11b-base llama-3.2-11b-vision llama-3.2-11b-vision-base llama-3.2-mm": (
+        "reads images, and nibblelm runs only text models. For text, use llama3.1, the model that "
+        "it is built on."
+    ),
+    "open-llama open-llama-7b": (
+        "is published without safetensors. Load openlm-research/open_llama_7b with transformers, "
+        "save it and name that folder, or give torchchat's model.pth with --checkpoint-path."
+    ),
 }
 STORIES = ("stories15M", "stories42M", "stories110M")
 STORIES_REPOSITORY = "karpathy/tinyllamas"
@@ -24,6 +75,7 @@ HUGGINGFACE_FILES = (
     "tokenizer.model",
     "tokenizer_config.json",
 )
+_SHARD = re.compile(r"consolidated\.\d+\.pth")
 
 
 @dataclass(frozen=True)
@@ -34,8 +86,28 @@ class ModelSource:
     params_path: Path | None = None
     hf_token: str | None = field(default=None, repr=False)
     model_directory: Path | None = None  # holds downloads, in place of the Hugging Face cache
+    lora: Path | None = None  # the folder of a PEFT adapter to merge
 
 
 def find_alias(model: str) -> str | None:
     """The alias that `model` spells, in any letter case."""
+    for aliases, reason in REFUSED_ALIASES.items():
+        if model.lower() in aliases.split():
+            raise NibbleError(f"{model} {reason}")
     return next((alias for alias in ALIASES if alias.lower() == model.lower()), None)
+
+
+def find_pickles(path: Path) -> list[Path]:
+    """The PyTorch files that a path stands for, in order. A Hugging Face model has none."""
+    if path.is_dir():
+        if (path / "config.json").is_file() and any(path.glob("*.safetensors")):
+            return []
+        return _shards_in(path) or list(path.glob("model.pth"))
+    return _shards_in(path.parent) if _SHARD.fullmatch(path.name) else [path]
+
+
+def _shards_in(folder: Path) -> list[Path]:
+    shards = {int(p.name.split(".")[1]): p for p in folder.iterdir() if _SHARD.fullmatch(p.name)}
+    if missing := set(range(len(shards))) - shards.keys():
+        raise NibbleError(f"{folder} lacks consolidated.{min(missing):02}.pth. Download it again.")
+    return [shards[number] for number in sorted(shards)]

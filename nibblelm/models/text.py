@@ -8,12 +8,14 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
 from nibblelm.errors import NibbleError
+from nibblelm.models import chat_formats, tiktoken
 from nibblelm.models.config import convert, read_json
 from nibblelm.models.download import ModelFiles
 from nibblelm.runtime.manifest import TextConfig, TokenId
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
 SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+META_SAMPLING = {"temperature": 0.6, "top_p": 0.9}  # as its reference code has them
 
 
 class _Generation(msgspec.Struct, frozen=True):
@@ -60,7 +62,7 @@ def read_huggingface_text(
         if (token := getattr(config, name))
     }
 
-    is_json = path.suffix.lower() == ".json"
+    is_json = path.suffix.lower() == ".json" or tiktoken.holds_ranks(path)
     if is_json:
         content, tokenizer = _open_json_tokenizer(path, vocab_size)
         bos_id = _added_bos(tokenizer)
@@ -76,10 +78,12 @@ def read_huggingface_text(
         bos_id = pieces.bos_id() if config.add_bos_token and pieces.bos_id() >= 0 else None
         eos_id = pieces.piece_to_id(special["eos_token"]) if "eos_token" in special else None
 
-    generation_path = files.find("generation_config.json") or files.require("config.json")
-    generation = read_json(generation_path, _Generation)
+    generation_path = files.find("generation_config.json") or files.find("config.json")
+    generation = read_json(generation_path, _Generation) if generation_path else _Generation()
     stated = generation.eos_token_id
     stops = [*(stated if isinstance(stated, list) else [stated]), eos_id]
+    if generation_path is None and eos_id is None:
+        raise files.missing("tokenizer_config.json that names an eos_token")
     text = TextConfig(
         tokenizer="huggingface" if is_json else "sentencepiece",
         bos_id=bos_id,
@@ -105,17 +109,53 @@ def read_llama2c_text(path: Path, vocab_size: int) -> tuple[TextConfig, bytes]:
     return text, content
 
 
+def read_meta_text(path: Path, vocab_size: int) -> tuple[TextConfig, bytes]:
+    """Meta states no settings. Tiktoken ranks mean Llama 3's, and SentencePiece Llama 2's."""
+    if not tiktoken.holds_ranks(path):
+        content, pieces = _open_sentencepiece(path, vocab_size)
+        if min(pieces.bos_id(), pieces.eos_id()) < 0:
+            raise NibbleError(f"{path} lacks a BOS or EOS token, so it is not a Llama's tokenizer.")
+        return TextConfig(
+            tokenizer="sentencepiece",
+            bos_id=pieces.bos_id(),
+            stop_ids=(pieces.eos_id(),),
+            chat_template=chat_formats.LLAMA_2,
+            special_tokens=_sentencepiece_markers(pieces),
+            sampling=META_SAMPLING,
+        ), content
+    content, tokenizer = _open_json_tokenizer(path, vocab_size)
+    if (tokens := tokenizer.get_vocab_size()) != vocab_size:  # the special ids would be wrong
+        raise NibbleError(
+            f"{path} has {tokens} tokens with Llama 3's special ones, but the model has "
+            f"{vocab_size}. Give the model's own tokenizer, whole, with --tokenizer-path."
+        )
+    ids = {token.content: index for index, token in tokenizer.get_added_tokens_decoder().items()}
+    stops = (tiktoken.END_OF_TEXT, tiktoken.END_OF_MESSAGE, tiktoken.END_OF_TURN)
+    return TextConfig(
+        tokenizer="huggingface",
+        bos_id=ids[tiktoken.BOS],
+        stop_ids=tuple(ids[stop] for stop in stops),
+        chat_template=chat_formats.LLAMA_3,
+        special_tokens={"bos_token": tiktoken.BOS, "eos_token": tiktoken.END_OF_TURN},
+        sampling=META_SAMPLING,
+    ), content
+
+
 def _optional_json(files: ModelFiles, filename: str) -> dict[str, Any]:
     path = files.find(filename)
     return read_json(path, dict[str, Any]) if path else {}
 
 
 def _open_json_tokenizer(path: Path, vocab_size: int) -> tuple[bytes, Tokenizer]:
-    try:
-        content = path.read_text(encoding="utf-8-sig")
-        tokenizer = Tokenizer.from_str(content)
-    except Exception as error:  # tokenizers raises nothing more specific
-        raise NibbleError(f"Cannot read the tokenizer {path}: {error}") from None
+    if tiktoken.holds_ranks(path):
+        tokenizer = tiktoken.convert_ranks(path)
+        content = tokenizer.to_str()
+    else:
+        try:
+            content = path.read_text(encoding="utf-8-sig")
+            tokenizer = Tokenizer.from_str(content)
+        except Exception as error:  # tokenizers raises nothing more specific
+            raise NibbleError(f"Cannot read the tokenizer {path}: {error}") from None
     _check_fits(path, max(tokenizer.get_vocab().values(), default=0) + 1, vocab_size)
     return content.encode(), tokenizer
 

@@ -20,7 +20,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes visible bytes as themselves, and the others as the characters from 256 on.
 _VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _VISIBLE))
 }
 
@@ -82,7 +82,7 @@ class HuggingFaceTokenizer(Tokenizer):
             return b""
         if self._is_byte_level:
             try:
-                return bytes(map(_BYTE_OF.__getitem__, piece))
+                return bytes(map(BYTE_OF.__getitem__, piece))
             except KeyError:  # an added token, which is plain text
                 return str(piece).encode()
         if self._has_byte_pieces and (byte := _BYTE_PIECE.fullmatch(piece)):

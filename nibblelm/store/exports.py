@@ -19,7 +19,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource
+from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.runtime.artifact import Artifact
@@ -122,9 +122,10 @@ class CachedExport:
     def _inputs(self, calibrate: str) -> str:
         checkpoint, on_hub = self._checkpoint(), isinstance(self.origin, OnHub)
         files = [] if checkpoint is None else _checkpoint_files(checkpoint)
+        given = [file for path in self._given_files(calibrate) for file in _read_with(path)]
         return _digest(
             [_stamp(path, on_hub) for path in files]
-            + [_stamp(path, on_hub=False) for path in self._given_files(calibrate)]
+            + [_stamp(path, on_hub=False) for path in given]
         )
 
     def _checkpoint(self) -> Path | None:
@@ -134,9 +135,9 @@ class CachedExport:
 
     def _given_files(self, calibrate: str) -> list[Path]:
         text = None if calibrate in ("auto", "off") else Path(calibrate)
-        return [
-            path for path in (self.source.tokenizer_path, self.source.params_path, text) if path
-        ]
+        source = self.source
+        paths = (source.tokenizer_path, source.params_path, source.lora, text)
+        return [path for path in paths if path]
 
 
 def cache_folder() -> Path:
@@ -191,12 +192,22 @@ def _folder(name: str) -> Path:
 
 def _checkpoint_files(checkpoint: Path) -> list[Path]:
     """Only what export reads: logs and saved chats may lie in the same folder."""
-    if checkpoint.is_dir():
-        files = [checkpoint / name for name in HUGGINGFACE_FILES]
-        files += sorted(checkpoint.glob("*.safetensors"))
-    else:
-        files = [checkpoint, checkpoint.with_name("tokenizer.model")]
-    return [path for path in files if path.is_file()]
+    if pickles := find_pickles(checkpoint):
+        return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
+    return _present(checkpoint, *HUGGINGFACE_FILES) + sorted(checkpoint.glob("*.safetensors"))
+
+
+def _read_with(given: Path) -> list[Path]:
+    """An adapter's folder stands for its files, and a tokenizer.json brings those beside it."""
+    if given.is_dir():
+        adapter = ("adapter_config.json", "adapter_model.safetensors")
+        return _present(given, *adapter, *HUGGINGFACE_FILES)
+    beside = _present(given.parent, *HUGGINGFACE_FILES) if given.name == "tokenizer.json" else []
+    return [given, *beside]
+
+
+def _present(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _stamp(path: Path, on_hub: bool) -> list[object]:

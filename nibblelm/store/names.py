@@ -6,7 +6,6 @@ from pathlib import Path
 
 from nibblelm.errors import NibbleError
 from nibblelm.models.source import (
-    ALIASES,
     HUB_ALIASES,
     STORIES,
     STORIES_REPOSITORY,
@@ -39,9 +38,10 @@ def locate(name: str) -> OnHub | Path:
     """Where an artifact or a model comes from. A path need not exist."""
     if name.startswith(HUB_PREFIX):
         return hub_artifact(name)
-    path, alias = Path(name), find_alias(name)
+    path = Path(name)
     if path.exists() or path.suffix.lower() in ARTIFACT_SUFFIXES + CHECKPOINT_SUFFIXES:
         return path
+    alias = find_alias(name)
     if alias in STORIES:
         return OnHub(alias, STORIES_REPOSITORY, f"{alias}.pt")
     repo_id = HUB_ALIASES[alias] if alias else name
@@ -52,7 +52,7 @@ def locate_model(source: ModelSource) -> OnHub | Path:
     """As `locate`, for a model that is about to be read."""
     origin = source.checkpoint_path or locate(source.model or "")
     if isinstance(origin, Path) and not origin.exists():
-        others = f", and is not a Hugging Face id or an alias ({', '.join(ALIASES)})"
+        others = ", and is not a Hugging Face id or an alias such as smollm2 (see `nibblelm list`)"
         raise NibbleError(f"{origin} does not exist{'' if source.checkpoint_path else others}.")
     return origin
 
