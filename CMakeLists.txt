@@ -57,6 +57,12 @@ else()
   target_link_options(_xnnpack PRIVATE "LINKER:--no-as-needed")
 endif()
 
+# What export links into each .pt2, along with the kernels.
+add_library(nibblelm_aoti STATIC native/operators/aoti_calls.cpp)
+target_link_libraries(nibblelm_aoti PRIVATE nibblelm_kernels)
+target_compile_options(nibblelm_aoti PRIVATE -Wall -Wextra)
+install(TARGETS nibblelm_aoti nibblelm_kernels DESTINATION nibblelm/lib)
+
 # The wheel carries the libraries it links, so that running needs no executorch package.
 install(TARGETS _native _xnnpack DESTINATION nibblelm)
 install(IMPORTED_RUNTIME_ARTIFACTS executorch_core ${xnnpack_libraries} DESTINATION nibblelm/lib)

@@ -12,7 +12,8 @@ def export(tmp_path_factory):
     def export(model, **options):
         from nibblelm.export import export_model
 
-        path = tmp_path_factory.mktemp("artifact") / "model.pte"
+        name = "model.pt2" if options.get("backend") == "aoti" else "model.pte"
+        path = tmp_path_factory.mktemp("artifact") / name
         export_model(model, path, **{"calibrate": "off", "check": False, **options})
         return path
 

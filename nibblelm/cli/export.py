@@ -14,6 +14,7 @@ EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
   nibblelm export smollm2 --max-size 90 --calibrate chats.jsonl --output-pte-path smol.pte
   nibblelm export smollm2 --backend xnnpack --output-pte-path phone.pte
+  nibblelm export smollm2 --output-aoti-package-path smol.pt2
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
@@ -24,7 +25,14 @@ EXPORT_EXTRA = ("torch", "executorch", "torchao", "flatbuffers", "safetensors")
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help="an alias, a Hugging Face id or a folder")
-    add("--output-pte-path", type=Path, required=True, metavar="FILE", help="the file to write")
+    output = parser.add_mutually_exclusive_group(required=True).add_argument
+    output("--output-pte-path", type=Path, metavar="FILE", help="the .pte to write")
+    output(
+        "--output-aoti-package-path",
+        type=Path,
+        metavar="FILE",
+        help="or a .pt2, which runs in PyTorch on this kind of machine; needs a C++ compiler",
+    )
     add(
         "--quantize",
         "--quant",
@@ -45,7 +53,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--backend",
         choices=["fused", "xnnpack"],
-        default="fused",
         help="fused (the default) is the fastest; xnnpack also runs in stock ExecuTorch phone apps",
     )
     add(
@@ -65,6 +72,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     source = flags.model_source(args)
+    if args.output_pte_path:
+        output, backend = args.output_pte_path, args.backend or "fused"
+    elif args.backend:
+        raise flags.UsageError("--backend chooses the kind of .pte, and does not apply to a .pt2")
+    else:
+        output, backend = args.output_aoti_package_path, "aoti"
     prepare_to_export("exporting")
 
     from nibblelm.cli.summary import summary
@@ -74,13 +87,13 @@ def run(args: Namespace) -> None:
     with progress_bars() as progress:
         manifest = export_model(
             source,
-            args.output_pte_path,
+            output,
             quantize=args.quantize,
             dtype=args.dtype,
             max_size=args.max_size,
             calibrate=args.calibrate,
             device=args.device,
-            backend=args.backend,
+            backend=backend,
             max_seq_length=args.max_seq_length,
             probes=args.probes,
             check=args.check,
@@ -89,7 +102,7 @@ def run(args: Namespace) -> None:
             warn=cautions.append,
         )
     verdict = ("Check", "passed" if args.check else "skipped; `nibblelm check` runs it")
-    print(f"\n{table([*summary(args.output_pte_path, manifest), verdict])}", file=sys.stderr)
+    print(f"\n{table([*summary(output, manifest), verdict])}", file=sys.stderr)
     for caution in cautions:
         print(f"\nWarning: {caution}", file=sys.stderr)
 

@@ -23,7 +23,7 @@ def run(args: Namespace) -> None:
     from nibblelm.cli.summary import summary
     from nibblelm.runtime.artifact import Artifact
 
-    path = target.artifact(args.artifact, args)
+    path = target.artifact(args.artifact, args, to_run=False)
     manifest = Artifact.open(path).manifest
     if args.json:
         print_json(asdict(manifest))

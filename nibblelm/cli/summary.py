@@ -13,6 +13,7 @@ RUNS_IN = {
         "not a stock ExecuTorch app: phone apps want --backend xnnpack",
     ],
     "xnnpack": ["nibblelm, or any ExecuTorch app that links XNNPACK and the LLM kernels"],
+    "aoti": ["PyTorch or libtorch, or nibblelm with torch installed"],
 }
 
 # Counts are of the checkpoint's linears, some of which are stored as one matrix.
@@ -37,6 +38,8 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
         notes.append(f"the embedding: {fallback(embedding, manifest.backend)}")
 
     yield "Model", f"{manifest.model}, {manifest.parameters / 1e6:,.1f}M weights"
+    if manifest.adapter is not None:
+        yield "Adapter", f"{manifest.adapter}, merged"
     sharing = (
         "stored again for the head" if manifest.backend == "xnnpack" else "shared with the head"
     )
@@ -50,6 +53,8 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
     if memory := manifest.program.memory_bytes:
         yield "Memory", f"about {megabytes(memory)} with all {manifest.max_context:,} tokens in use"
     yield from labelled("Runs in", RUNS_IN[manifest.backend])
+    if package := manifest.program.package:
+        yield "Native code", f"for {package.built_for}; run it only if you trust its source"
 
 
 def rounding(manifest: Manifest) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable
@@ -14,13 +15,14 @@ from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
 from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars
+from nibblelm.errors import NibbleError
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
 if TYPE_CHECKING:
     from nibblelm.runtime.model import Model
 
-EXPORT_FLAGS = ("quantize", "dtype", "calibrate")
+EXPORT_FLAGS = ("quantize", "dtype", "calibrate", "lora")
 
 
 def add_arguments(parser: ArgumentParser) -> Action:
@@ -32,7 +34,9 @@ def add_arguments(parser: ArgumentParser) -> Action:
         metavar="TARGET",
         help="an exported file, hf:OWNER/REPO/FILE, or a MODEL, which is exported on first use",
     )
-    add("--pte-path", type=Path, metavar="FILE", help="an exported file; TARGET is then not used")
+    file = parser.add_mutually_exclusive_group().add_argument
+    file("--pte-path", type=Path, metavar="FILE", help="an exported file; TARGET is then not used")
+    file("--aoti-package-path", dest="pte_path", type=Path, metavar="FILE", help="likewise, a .pt2")
     add("--context", type=flags.positive, metavar="N", help="tokens to hold (default: the file's)")
     add("--cache-size", type=flags.positive, metavar="MB", help="the most memory for the KV cache")
     flags.add_threads(parser)
@@ -97,13 +101,21 @@ def resolve(args: Namespace) -> Path:
     return artifact(name, args)
 
 
-def artifact(name: str, args: Namespace) -> Path:
+def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
     if not name.startswith(names.HUB_PREFIX):
         return Path(name)
 
+    from nibblelm.runtime.artifact import may_hold_code
     from nibblelm.store.downloads import download_artifact, find_download
 
     origin = names.hub_artifact(name)
+    if to_run and may_hold_code(name):
+        quoted = shlex.quote(name)
+        raise NibbleError(
+            f"{name} holds native code, which could do anything that you can. If you trust "
+            f"{origin.repo_id}, download it and run it by its path:\n"
+            f"  nibblelm download {quoted}\n  nibblelm where {quoted}"
+        )
     source = ModelSource(hf_token=args.hf_token, model_directory=args.model_directory)
     return find_download(origin, args.model_directory) or download_artifact(origin, source)
 

@@ -1,13 +1,12 @@
 """Writing quantized weights as an artifact: the program, then the archive that describes it."""
 
-import hashlib
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
 
-from nibblelm.export.archive import append_members
+from nibblelm.export.archive import append_members, program_size
 from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.weights import Weights
@@ -15,6 +14,7 @@ from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import Recipe
+from nibblelm.runtime.artifact import program_digest
 from nibblelm.runtime.manifest import (
     FORMAT_VERSION,
     CacheLayer,
@@ -60,8 +60,7 @@ def _describe(
     path: Path, written: WrittenProgram, model: QuantizedModel, backend: Backend, context: int
 ) -> Manifest:
     checkpoint, spec, plan = model.checkpoint, model.checkpoint.spec, model.plan
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    size = program_size(path)
     features = written.features | {
         f"backend:{backend.name}",
         "cache:attention",
@@ -81,7 +80,11 @@ def _describe(
         model=checkpoint.name,
         backend=backend.name,
         program=ProgramInfo(
-            path.stat().st_size, digest, written.max_step_tokens, written.memory_bytes
+            size,
+            program_digest(path, size),
+            written.max_step_tokens,
+            written.memory_bytes,
+            written.package,
         ),
         spec=asdict(spec),
         vocab_size=spec.vocab_size,
@@ -90,6 +93,7 @@ def _describe(
         cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
         recipe=model.recipe.as_json(),
         calibration=model.calibration,
+        adapter=checkpoint.adapter,
         activations=backend.activations,
         matrices=tuple(matrices),
         text=checkpoint.text,

@@ -1,4 +1,4 @@
-"""Opening an artifact: a program, followed by a zip archive that describes it."""
+"""Opening an artifact: a program, followed by the members of a zip archive that describe it."""
 
 import os
 import struct
@@ -14,7 +14,10 @@ from nibblelm.runtime.manifest import FEATURES, FORMAT_VERSION, Manifest
 from nibblelm.runtime.program import Program
 
 MEMBER_FOLDER = "extra/nibblelm/"
+# Torch wants all of a .pt2 in one folder, and reads whatever is in its extra/ as UTF-8.
+PACKAGE_MEMBER_FOLDER = "archive/nibblelm/"
 MAX_MEMBER_BYTES = 256 << 20
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 # Identifier, extended header's magic, where the segments start, and their size.
 _PTE_HEADER = struct.Struct("<4x4s4s12xQQ")
@@ -47,15 +50,25 @@ class Artifact:
             problem = f"its manifest is invalid for format version {FORMAT_VERSION} ({error})"
             raise damaged(path, problem) from None
         with zipfile.ZipFile(path) as archive:
-            size = archive.getinfo(MEMBER_FOLDER + "manifest.json").header_offset
+            size = archive.getinfo(member_folder(path) + "manifest.json").header_offset
         if size != manifest.program.bytes:
             raise damaged(path, f"its program has {size:,} bytes, not {manifest.program.bytes:,}")
         return cls(path, manifest)
+
+    def members(self) -> list[str]:
+        folder = member_folder(self.path)
+        with zipfile.ZipFile(self.path) as archive:
+            names = archive.namelist()
+        return [name.removeprefix(folder) for name in names if name.startswith(folder)]
 
     def read(self, member: str) -> bytes:
         return _read_member(self.path, member)
 
     def load_program(self, threads: int) -> Program:
+        if self.manifest.backend == "aoti":
+            from nibblelm.runtime.aoti import AotiProgram
+
+            return AotiProgram(self, threads)
         if self.manifest.backend == "xnnpack":
             from nibblelm.runtime.xnnpack import XnnpackProgram
 
@@ -63,6 +76,31 @@ class Artifact:
         from nibblelm.runtime.fused import FusedProgram
 
         return FusedProgram(self, threads)
+
+
+def is_package(path: Path) -> bool:
+    """Whether the program is itself a zip archive, as a .pt2 is."""
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\3\4"
+
+
+def member_folder(path: Path) -> str:
+    return PACKAGE_MEMBER_FOLDER if is_package(path) else MEMBER_FOLDER
+
+
+def program_digest(path: Path, size: int) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(min(size - file.tell(), 1 << 20)):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def may_hold_code(name: str) -> bool:
+    """Native code is run only from a file whose name warns of it, or from an export's draft."""
+    return name.lower().endswith((".pt2", ".partial"))
 
 
 def damaged(path: Path, damage: str) -> NibbleError:
@@ -89,7 +127,7 @@ def _read_member(path: Path, member: str) -> bytes:
         raise _why_no_archive(path) from None
     with archive:
         try:
-            entry = archive.getinfo(MEMBER_FOLDER + member)
+            entry = archive.getinfo(member_folder(path) + member)
         except KeyError:
             raise NibbleError(
                 f"{path} is not a nibblelm artifact, or is damaged: it holds no {member}."
@@ -97,14 +135,7 @@ def _read_member(path: Path, member: str) -> bytes:
         try:
             with archive.open(entry) as file:
                 content = file.read(MAX_MEMBER_BYTES + 1)
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            EOFError,
-            RuntimeError,
-            OSError,
-            ValueError,
-        ) as error:
+        except (*ZIP_ERRORS, OSError) as error:
             raise damaged(path, f"its {member} cannot be read ({error})") from None
     if len(content) > MAX_MEMBER_BYTES:
         raise damaged(path, f"its {member} is over the limit of {MAX_MEMBER_BYTES >> 20} MiB")
@@ -119,6 +150,8 @@ def _why_no_archive(path: Path) -> NibbleError:
     identifier, extension, segments_start, segments_size = _PTE_HEADER.unpack(header)
     if size == 0:
         return damaged(path, "it is empty")
+    if is_package(path):
+        return damaged(path, f"it is truncated at {size:,} bytes, and its index is cut off")
     if not identifier.startswith(b"ET"):
         return NibbleError(
             f"{path} is not a nibblelm artifact: it does not start as a .pte does. "

@@ -44,10 +44,10 @@ class FusedProgram:
         self.threads = threads
         self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = manifest.program.max_step_tokens
-        self._logits = _reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
+        self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
 
     def allocate_cache(self, pages: int) -> None:
-        self._cache = _reserve((pages, *self._page_shape), np.uint8)
+        self._cache = reserve((pages, *self._page_shape), np.uint8)
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
@@ -64,7 +64,7 @@ class FusedProgram:
         return self._logits[: len(step.logit_rows)]
 
 
-def _reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     """An array straight from the system, so that it takes memory only where it is written."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:

@@ -9,6 +9,7 @@ FORMAT_VERSION = 1
 
 FEATURES = frozenset(
     {
+        "backend:aoti",
         "backend:fused",
         "backend:xnnpack",
         "cache:attention",
@@ -56,11 +57,31 @@ class CacheLayer:
 
 
 @dataclass(frozen=True)
+class Platform:
+    system: str
+    machine: str
+    torch: str | None
+
+    def __str__(self) -> str:
+        return f"{self.system} {self.machine}" + (f" with torch {self.torch}" if self.torch else "")
+
+
+@dataclass(frozen=True)
+class PackageInfo:
+    """A .pt2 brings its own kernels, so it sets the shape of the cache."""
+
+    built_for: Platform
+    page_tokens: Count
+    page_shape: tuple[Count, Count]  # layers, bytes
+
+
+@dataclass(frozen=True)
 class ProgramInfo:
-    bytes: Count
+    bytes: Annotated[int, Meta(ge=1)]
     sha256: str
     max_step_tokens: Count
     memory_bytes: int | None = None  # an estimate, for a program that holds its own cache
+    package: PackageInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +108,7 @@ class Manifest:
     matrices: tuple[StoredMatrix, ...]
     text: TextConfig
     calibration: Calibration | None = None
+    adapter: str | None = None  # the name of a LoRA adapter that was merged into `model`
 
     @property
     def parameters(self) -> int:

@@ -1,9 +1,6 @@
 """Is an artifact intact, computed right and good enough? docs/checking.md has the margins."""
 
-import hashlib
-import mmap
 import os
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,7 +9,7 @@ import numpy as np
 
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.acceptance import MEMBER, AcceptanceTest, Probe
-from nibblelm.runtime.artifact import MEMBER_FOLDER, Artifact, damaged
+from nibblelm.runtime.artifact import Artifact, damaged, program_digest
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.verify.replay import NotFiniteError, ProbeResult, Replayer
 
@@ -34,6 +31,7 @@ TOLERANCES = {
     "fused": Tolerance(noise_factor=5, floor=5e-4, exact_decode=True),
     "xnnpack": Tolerance(noise_factor=4, floor=5e-4, exact_decode=False),
 }
+TOLERANCES["aoti"] = TOLERANCES["fused"]  # the same kernels
 
 _COPY_AGAIN = "Copy or export the file again."
 _MISCOMPUTED = (
@@ -112,13 +110,8 @@ def check_artifact(
     return Report(verdicts, kernels, simulation_kl, limit, float_kl, results)
 
 
-def _members(artifact: Artifact) -> list[str]:
-    with zipfile.ZipFile(artifact.path) as archive:
-        return [name.removeprefix(MEMBER_FOLDER) for name in archive.namelist()]
-
-
 def _read_test(artifact: Artifact) -> AcceptanceTest:
-    if MEMBER not in _members(artifact):
+    if MEMBER not in artifact.members():
         raise NibbleError(f"{artifact.path} holds no acceptance test. Export the model again.")
     try:
         test = msgspec.json.decode(artifact.read(MEMBER), type=AcceptanceTest)
@@ -140,18 +133,14 @@ def _validate(probe: Probe, vocab_size: int) -> None:
 
 
 def _judge_checksums(artifact: Artifact) -> Verdict:
-    members, program = _members(artifact), artifact.manifest.program
+    members, program = artifact.members(), artifact.manifest.program
     try:
         for member in members:
             artifact.read(member)  # which verifies its CRC-32
     except NibbleError:
         return Verdict("checksums", False, f"{member} has changed since export", _COPY_AGAIN)
-    with (
-        artifact.path.open("rb") as file,
-        mmap.mmap(file.fileno(), program.bytes, access=mmap.ACCESS_READ) as content,
-    ):
-        if hashlib.sha256(content).hexdigest() != program.sha256:
-            return Verdict("checksums", False, "the program has changed since export", _COPY_AGAIN)
+    if program_digest(artifact.path, program.bytes) != program.sha256:
+        return Verdict("checksums", False, "the program has changed since export", _COPY_AGAIN)
     return Verdict("checksums", True, f"the program and {len(members)} members are intact", "")
 
 

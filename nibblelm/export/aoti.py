@@ -1,0 +1,111 @@
+"""The `aoti` back end: the `fused` graph and our kernels, compiled into an AOTInductor package."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch.export import ExportedProgram
+
+from nibblelm import _native
+from nibblelm.errors import NibbleError
+from nibblelm.export.aoti_shims import shims
+from nibblelm.export.backend import ProgramSettings, WrittenProgram
+from nibblelm.export.fused import FUSED
+from nibblelm.export.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
+from nibblelm.models.weights import Weights
+from nibblelm.progress import Progress
+from nibblelm.quant.matrix import Matrix
+from nibblelm.runtime.aoti import this_platform
+from nibblelm.runtime.manifest import PackageInfo
+
+# Upper bounds on the code in a package, compiled and as source.
+_FIXED_BYTES = 1_000_000
+_LAYER_BYTES = 30_000
+
+_INDUCTOR_SETTINGS = {
+    "aot_inductor.custom_op_libs": ["nibblelm_aoti", "nibblelm_kernels"],
+    # Inductor would compile for this very CPU. Only our kernels compute, and they choose their
+    # instructions at run time. No vectors are 1 bit wide, so it picks none and need not try any.
+    "cpp.march": "",
+    "cpp.simdlen": 1,
+    "cpp.vec_isa_ok": True,
+    "always_keep_tensor_constants": True,  # or short ones are recomputed at each step
+    "aot_inductor.enable_line_tables": False,
+    "aot_inductor.precompile_headers": False,  # they would be used once
+    "compile_threads": 1,
+}
+
+
+def require_compiler() -> None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        raise NibbleError(
+            "Exporting a .pt2 needs a C++ compiler, and none was found. Install g++ (on macOS, "
+            "Xcode's command line tools), or name one in CXX. A .pte needs none."
+        ) from None
+
+
+def write_program(
+    weights: Weights[Matrix], settings: ProgramSettings, path: Path, progress: Progress
+) -> WrittenProgram:
+    decoder, spec = FusedDecoder(weights, progress), weights.spec
+    for _ in progress(1, "Compiling with AOTInductor"):
+        step = trace(decoder)
+        features = operator_features(step)
+        _compile(step, path)
+    layer_bytes = _native.cache_layer_bytes(spec.n_kv_heads, spec.head_dim)
+    package = PackageInfo(this_platform(), _native.PAGE_TOKENS, (spec.n_layers, layer_bytes))
+    return WrittenProgram(features, MAX_STEP_TOKENS, decoder.matrix_bytes(), package=package)
+
+
+def _compile(step: ExportedProgram, path: Path) -> None:
+    from torch._inductor.exc import InductorError
+    from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
+
+    settings = _INDUCTOR_SETTINGS | {"aot_inductor.custom_ops_to_c_shims": shims(step)}
+    with (
+        TemporaryDirectory(prefix="nibblelm-") as folder,
+        temporary_cache_dir(folder),  # or Inductor would keep a copy of the weights
+        _linking_from(Path(_native.__file__).with_name("lib")),
+        path.open("wb") as file,
+    ):
+        try:
+            torch._inductor.aoti_compile_and_package(
+                step, package_path=file, inductor_configs=settings
+            )
+        except InductorError as error:
+            raise NibbleError(
+                f"AOTInductor failed: {error.inner_exception}\n"
+                "It needs a C++20 compiler, which CXX names, and room for the weights in TMPDIR."
+            ) from None
+
+
+@contextmanager
+def _linking_from(folder: Path) -> Iterator[None]:
+    """Inductor takes libraries by name, and has no setting for where they lie."""
+    before = os.environ.get("LIBRARY_PATH")
+    os.environ["LIBRARY_PATH"] = f"{folder}{os.pathsep}{before}" if before else str(folder)
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["LIBRARY_PATH"]
+        else:
+            os.environ["LIBRARY_PATH"] = before
+
+
+AOTI = replace(
+    FUSED,
+    name="aoti",
+    overhead_bytes=lambda spec, context: _FIXED_BYTES + spec.n_layers * _LAYER_BYTES,
+    write_program=write_program,
+    require_tools=require_compiler,
+)

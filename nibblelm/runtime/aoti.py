@@ -1,0 +1,136 @@
+"""Running an AOTInductor .pt2. It is the only part of the runtime that needs PyTorch."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import platform
+import shutil
+import weakref
+import zipfile
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.artifact import ZIP_ERRORS, Artifact, damaged, may_hold_code
+from nibblelm.runtime.fused import reserve
+from nibblelm.runtime.manifest import PackageInfo, Platform
+from nibblelm.runtime.program import Step
+from nibblelm.runtime.rebuild import rebuild_command
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class AotiProgram:
+    fixed_cache = False
+    last_row_only = False
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self._path = artifact.path
+        package = _runnable_package(artifact)
+        import torch
+
+        # Torch's package loader would skip the CRC, and leave its copy behind if the process were
+        # killed. A library that is loaded needs its name no longer.
+        with TemporaryDirectory(prefix="nibblelm-") as folder:
+            file = _unpack_library(self._path, Path(folder))
+            try:
+                library = ctypes.CDLL(file)
+                self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(file, 1)
+            except (OSError, RuntimeError) as error:
+                raise NibbleError(
+                    f"The code in {self._path} does not load here ({error}). If programs may not "
+                    f"run from the temporary folder, set TMPDIR. If not, {_rebuild(artifact)}"
+                ) from None
+        self._as_tensor = torch.from_numpy
+
+        library.nibblelm_start.restype = library.nibblelm_tiles.restype = ctypes.c_char_p
+        if failure := library.nibblelm_start(threads, os.environb.get(b"NIBBLELM_KERNELS", b"")):
+            raise NibbleError(f"NIBBLELM_KERNELS: {os.fsdecode(failure)}.")
+        weakref.finalize(self, library.nibblelm_stop)
+
+        self.kernels: str = library.nibblelm_tiles().decode()
+        self.threads = threads
+        self.page_tokens = package.page_tokens
+        self.page_bytes = math.prod(package.page_shape)
+        self.max_step_tokens = artifact.manifest.program.max_step_tokens
+        self._page_shape = package.page_shape
+        self._vocab_size = artifact.manifest.vocab_size
+
+    def allocate_cache(self, pages: int) -> None:
+        self._cache = reserve((pages, *self._page_shape), np.uint8)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        return {}
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        width = max(map(len, step.page_tables))
+        table = [pages + [-1] * (width - len(pages)) for pages in step.page_tables]
+        inputs = [np.array(values, np.int32) for values in step._replace(page_tables=table)]
+        try:
+            (logits,) = self._runner.run(list(map(self._as_tensor, [*inputs, self._cache])))
+        except RuntimeError as error:
+            raise damaged(self._path, str(error)) from None
+        if logits.shape[1] != self._vocab_size:
+            raise damaged(self._path, "its logits have another shape than its manifest says")
+        return logits.numpy()
+
+
+def this_platform() -> Platform:
+    try:
+        release = version("torch").partition("+")[0]  # its CPU and CUDA builds are alike to us
+    except PackageNotFoundError:
+        release = None
+    return Platform(platform.system(), platform.machine(), release)
+
+
+def _runnable_package(artifact: Artifact) -> PackageInfo:
+    path, package, here = artifact.path, artifact.manifest.program.package, this_platform()
+    if package is None:
+        raise damaged(path, "its manifest does not say what it was built for")
+    if not may_hold_code(path.name):
+        raise NibbleError(
+            f"{path} holds native code, which its name hides. "
+            "If you trust its source, rename it to end in .pt2."
+        )
+    built_for = package.built_for
+    if replace(here, torch=here.torch or built_for.torch) != built_for:
+        raise NibbleError(
+            f"{path} holds machine code for {built_for}, and this is {here}. "
+            f"To run it here, {_rebuild(artifact)}"
+        )
+    if here.torch is None:
+        raise NibbleError(
+            f"{path} runs in PyTorch, which is not installed: pip install torch=={built_for.torch}"
+            "\nA .pte runs without it."
+        )
+    return package
+
+
+def _rebuild(artifact: Artifact) -> str:
+    command = rebuild_command(artifact.manifest, artifact.path.name)
+    return f"export it again on this machine:\n  {command}"
+
+
+def _unpack_library(path: Path, folder: Path) -> str:
+    target = folder / "model.so"
+    with zipfile.ZipFile(path) as archive, target.open("wb") as copy:
+        names = [name for name in archive.namelist() if name.endswith(".so")]
+        if len(names) != 1:
+            raise damaged(path, f"it holds {len(names)} libraries, not one")
+        try:
+            with archive.open(names[0]) as library:
+                shutil.copyfileobj(library, copy)
+        except ZIP_ERRORS as error:
+            raise damaged(path, f"its library cannot be read ({error})") from None
+    return str(target)
