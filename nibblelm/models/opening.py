@@ -50,7 +50,7 @@ def _open_path(path: Path, source: ModelSource) -> Checkpoint:
     if shards := find_pickles(path):
         return _open_pickles(shards, source)
     files = download.Folder(path)
-    if files.find("adapter_config.json") and not files.find("config.json"):
+    if not files.find("config.json") and files.find("adapter_config.json"):
         raise NibbleError(f"{path} is an adapter. Name the model that it tunes, and give --lora.")
     return _open_huggingface(files, source)
 
