@@ -42,7 +42,8 @@ EXAMPLES = """\
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Wrong usage exits with 2, as argparse does."""
-    args = torchchat.parse(build_parser(), sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = torchchat.parse(build_parser(argv), argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
     # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
@@ -67,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="nibblelm",
         description=DESCRIPTION,
@@ -86,7 +87,7 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,  # or each new flag could break a script that shortens an old one
         )
         module.add_arguments(command)
-        torchchat.add_flags(command)
+        torchchat.add_flags(command, argv)
         command.set_defaults(run=module.run, parser=command)
     return parser
 

@@ -52,12 +52,13 @@ class _Report(Action):
         print(f"{flag} has no effect: {self.const}.", file=sys.stderr)
 
 
-def add_flags(parser: ArgumentParser) -> None:
-    """Add them, hidden from --help, to a command that has all its own."""
+def add_flags(parser: ArgumentParser, argv: Sequence[str]) -> None:
+    """Add those that were typed, hidden from --help. Adding them all would slow every start."""
+    typed = {word.partition("=")[0] for word in argv}
     add = partial(parser.add_argument, dest=SUPPRESS, help=SUPPRESS)
     for table, action, nargs in ((REFUSED, _Refuse, "*"), (NEEDLESS, _Report, 0)):
         for names, answer in table.items():
-            for name in names.split():
+            for name in typed.intersection(names.split()):
                 with suppress(ArgumentError):  # a flag of the command's own has the name
                     add(name, action=action, nargs=nargs, const=answer)
 

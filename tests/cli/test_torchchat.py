@@ -133,9 +133,10 @@ def test_needless_flags_are_reported_and_change_nothing(cli, tiny_artifact):
 
 
 def test_our_own_flags_win_and_help_shows_no_others(cli):
-    args = build_parser().parse_args(["batch", "m.pte", "rows.txt", "--chat", "--seed", "3"])
+    argv = ["batch", "m.pte", "rows.txt", "--chat", "--seed", "3"]
+    args = build_parser(argv).parse_args(argv)
     assert (args.chat, args.seed) == (True, 3)
-    shown = set(re.findall(r"-[\w-]+", cli("generate", "--help").out))
+    shown = set(re.findall(r"-[\w-]+", cli("generate", *NEEDLESS.split(), "--help").out))
     hidden = set(" ".join([*torchchat.REFUSED, *torchchat.NEEDLESS]).split())
     assert shown & hidden == {"--seed", "--profile"}
 
