@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 import torch
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import nibblelm
@@ -24,7 +25,11 @@ from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.simulation import simulated_logits
 from tests.tiny import WORDS, make_hf_model
 
-BACKENDS = ["fused", "xnnpack"]
+PTE_BACKENDS = ["fused", "xnnpack"]
+EXPORTS = [  # each .pt2 takes a compiler's time, so `make test` builds only one
+    *((family, backend) for family in FAMILIES for backend in PTE_BACKENDS),
+    *(pytest.param(f, "aoti", marks=() if f == "qwen3" else pytest.mark.slow) for f in FAMILIES),
+]
 
 WINDOW = 300
 WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
@@ -65,22 +70,33 @@ def folder_of(tmp_path_factory):
     return folder_of
 
 
+def words(count, seed):
+    return " ".join(random.Random(seed).choices(WORDS.split(), k=count))
+
+
+@pytest.fixture(scope="module")
+def held_out(folder_of):
+    """Other text of the calibration text's kind. The families share a tokenizer."""
+    tokenizer = Tokenizer.from_file(str(folder_of("llama") / "tokenizer.json"))
+    return torch.tensor([tokenizer.encode(words(WINDOW, seed=1)).ids[:WINDOW]])
+
+
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     path = tmp_path_factory.mktemp("calibration") / "text.txt"
-    path.write_text(" ".join(random.Random(0).choices(WORDS.split(), k=2000)), encoding="utf-8")
+    path.write_text(words(2000, seed=0), encoding="utf-8")
     return path
 
 
 @cache
 @torch.no_grad()
-def reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(TOKENS).logits[0]
+def reference(folder, tokens):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits[0]
 
 
-def errors(logits, folder):
+def errors(logits, folder, tokens=TOKENS):
     """Relative, at each position."""
-    expected = reference(folder)[: len(logits)]
+    expected = reference(folder, tokens)[: len(logits)]
     return (torch.as_tensor(logits) - expected).norm(dim=1) / expected.norm(dim=1)
 
 
@@ -88,9 +104,17 @@ def load(folder):
     return open_checkpoint(ModelSource(str(folder)))
 
 
-def artifact_logits(path):
+def simulated_error(folder, tokens, recipe, calibrate, work_folder):
+    model = quantize_model(
+        load(folder), parse_recipe(recipe), FUSED, 256, calibrate, 0, work_folder, silent
+    )
+    logits = simulated_logits(model.weights, tokens, FUSED.round_activations)
+    return errors(logits[0], folder, tokens).mean()
+
+
+def artifact_logits(path, tokens=TOKENS):
     model = nibblelm.load(path, threads=1)
-    return model.logits(TOKENS[0, : model.context].tolist())
+    return model.logits(tokens[0, : model.context].tolist())
 
 
 def with_config(original, tmp_path, fields, without=()):
@@ -122,8 +146,7 @@ def test_rotation_leaves_the_logits_unchanged(folder_of, family):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("backend", BACKENDS)
-@every_family
+@pytest.mark.parametrize(("family", "backend"), EXPORTS)
 def test_a_float_export_matches_transformers(export, folder_of, family, backend):
     folder = folder_of(family)
     logits = artifact_logits(export(folder, quantize="none", backend=backend))
@@ -134,27 +157,26 @@ def test_a_float_export_matches_transformers(export, folder_of, family, backend)
 
 @pytest.mark.real_model
 @every_family
-def test_calibration_beats_plain_rounding(folder_of, family, text, tmp_path):
-    folder = folder_of(family)
-    checkpoint = load(folder)
-
-    def error(recipe, calibrate):
-        model = quantize_model(
-            checkpoint, parse_recipe(recipe), FUSED, 256, calibrate, 0, tmp_path, silent
-        )
-        logits = simulated_logits(model.weights, TOKENS, FUSED.round_activations)
-        return errors(logits[0], folder).mean()
-
-    assert error("quality", text) < error("int4", "off")
+def test_calibration_and_then_more_bits_lower_the_error(
+    folder_of, family, text, held_out, tmp_path
+):
+    plain, calibrated, quality = (
+        simulated_error(folder_of(family), held_out, recipe, calibrate, tmp_path)
+        for recipe, calibrate in [("int4", "off"), ("int4", text), ("quality", text)]
+    )
+    assert plain > calibrated > quality
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", PTE_BACKENDS)
 @every_family
-def test_a_calibrated_export_passes_its_check(export, folder_of, family, backend, text):
+def test_a_calibrated_export_passes_its_check(
+    export, folder_of, family, backend, text, held_out, tmp_path
+):
     folder = folder_of(family)
-    path = export(folder, calibrate=text, backend=backend, check=True)
-    assert errors(artifact_logits(path), folder).mean() < 0.5
+    logits = artifact_logits(export(folder, calibrate=text, backend=backend, check=True), held_out)
+    plain = simulated_error(folder, held_out, "int4", "off", tmp_path)
+    assert errors(logits, folder, held_out).mean() < plain
 
 
 def test_xnnpack_refuses_a_context_beyond_the_window(export, folder_of):
