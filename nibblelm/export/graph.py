@@ -137,10 +137,20 @@ class FusedDecoder(nn.Module):
         rope = ops.rope_v1(positions, self.frequencies)
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, FusedLayer)
-            angles = rope if spec.has_rope(index) else None
-            places = (cache, index, page_table, sequences, positions, spec.window_of(index) or 0)
-            norms = (layer.q_gain, layer.k_gain, spec.norm_eps)
-            mixed = ops.attention_v1(*heads, layer.qkv(x), angles, *places, *norms)
+            mixed = ops.attention_v1(
+                *heads,
+                layer.qkv(x),
+                rope if spec.has_rope(index) else None,
+                cache,
+                index,
+                page_table,
+                sequences,
+                positions,
+                spec.window_of(index) or 0,
+                layer.q_gain,
+                layer.k_gain,
+                spec.norm_eps,
+            )
             if index == spec.n_layers - 1:  # the cache is complete, so other rows are done with
                 x, mixed = ops.select_rows_v1(x, logit_rows), ops.select_rows_v1(mixed, logit_rows)
             x = layer.out(mixed, residual=x)
