@@ -130,7 +130,7 @@ def _unpack_library(path: Path, folder: Path) -> str:
             raise damaged(path, f"it holds {len(names)} libraries, not one")
         try:
             with archive.open(names[0]) as library:
-                shutil.copyfileobj(library, copy)
+                shutil.copyfileobj(library, copy, 8 << 20)  # large writes get large pages
         except ZIP_ERRORS as error:
             raise damaged(path, f"its library cannot be read ({error})") from None
     return str(target)

@@ -10,6 +10,7 @@ from nibblelm.runtime.manifest import Manifest
 def rebuild_command(manifest: Manifest, output: str) -> str:
     origin = manifest.calibration.text if manifest.calibration else "off"
     flags = {
+        "--lora": manifest.adapter,
         "--quantize": quantize_flag(manifest.recipe),
         "--dtype": manifest.recipe.get("dtype"),
         "--max-size": manifest.recipe.get("max_size_mb"),
