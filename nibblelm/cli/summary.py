@@ -76,10 +76,9 @@ def storage(matrix: StoredMatrix) -> str:
 def fallback(matrix: StoredMatrix, backend: str) -> str:
     if backend == "xnnpack" and storage(matrix) == "int8, a scale per row":
         return f"a scale per row, since XNNPACK's int8 has no groups of {matrix.asked_group_size}"
-    return (
-        f"groups of {matrix.group_size}, "
-        f"since {matrix.asked_group_size} does not fit width {matrix.columns}"
-    )
+    asked = matrix.asked_group_size or 0
+    reason = "is not a multiple of 32" if asked % 32 else f"does not fit width {matrix.columns}"
+    return f"groups of {matrix.group_size}, since {asked} {reason}"
 
 
 def linear_count(linears: int) -> str:

@@ -125,8 +125,8 @@ def _default_context(checkpoint: Checkpoint, backend: Backend, asked: int | None
             )
     if asked is None:
         return min(longest, backend.default_context)
-    if not 1 <= asked <= longest:
+    if not 2 <= asked <= longest:  # a token of prompt, and one of reply
         raise NibbleError(
-            f"--max-seq-length is {asked:,}, but {checkpoint.name} takes 1 to {longest:,} tokens."
+            f"--max-seq-length is {asked:,}, but {checkpoint.name} takes 2 to {longest:,} tokens."
         )
     return asked

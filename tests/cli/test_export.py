@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from nibblelm.cli.summary import fallback
+from nibblelm.runtime.manifest import StoredMatrix
 from tests.tiny import STORIES_15M, make_llama2c_checkpoint
 
 TORCHCHAT_RECIPE = (
@@ -45,6 +47,12 @@ def test_torchchats_first_commands_work_without_warnings(cli_process, tmp_path):
     assert status == 0, err
     assert out.endswith("\n")
     assert err.lstrip().startswith("First token")
+
+
+@pytest.mark.parametrize("asked", [16, 48])
+def test_a_group_size_that_is_no_multiple_of_32_is_called_that(asked):
+    matrix = StoredMatrix("head", "int4", 32, 96, 32, asked, 1728)
+    assert fallback(matrix, "fused") == f"groups of 32, since {asked} is not a multiple of 32"
 
 
 def test_flags_reach_the_artifact(cli, tiny_checkpoint, tmp_path):

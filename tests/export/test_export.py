@@ -12,6 +12,7 @@ import nibblelm
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
 from nibblelm.runtime.artifact import Artifact
+from nibblelm.verify.check import check_artifact
 from tests.conftest import SMOL
 from tests.tiny import make_hf_model
 
@@ -64,6 +65,17 @@ def test_a_tied_table_is_stored_once(export, tmp_path):
     manifest = Artifact.open(export(checkpoint)).manifest
     assert manifest.weight_bytes == pytest.approx(manifest.parameters * 4.5 / 8)
     assert manifest.weight_bytes < manifest.program.bytes < 1.1 * manifest.weight_bytes
+
+
+@pytest.mark.parametrize(
+    "backend", ["fused", pytest.param("xnnpack", marks=pytest.mark.real_model)]
+)
+def test_the_shortest_context_holds_a_prompt_and_a_reply(export, tiny_checkpoint, backend):
+    with pytest.raises(NibbleError, match="takes 2 to"):
+        export(tiny_checkpoint, backend=backend, max_seq_length=1)
+    path = export(tiny_checkpoint, backend=backend, max_seq_length=2, quantize="int8")
+    assert check_artifact(path, threads=1).failures == []
+    assert len(nibblelm.load(path, threads=1).generate([5], ignore_eos=True).token_ids) == 1
 
 
 def test_the_same_export_gives_the_same_bytes(export, tiny_checkpoint, tiny_artifact):
