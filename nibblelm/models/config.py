@@ -106,7 +106,8 @@ class HuggingFaceConfig(msgspec.Struct, frozen=True):
 
     @property
     def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
+        has_switch = "use_sliding_window" in self.family.fields  # Mistral ignores it
+        return None if has_switch and not self.use_sliding_window else self.sliding_window
 
     def is_windowed(self, layer: int) -> bool:
         if self.layer_types:

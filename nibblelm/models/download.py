@@ -2,6 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from http import HTTPStatus
+from http.client import HTTPException
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -80,7 +82,12 @@ class Repository(ModelFiles):
                     token=self._source.hf_token,
                 )
             )
-        except errors.LocalEntryNotFoundError:
+        except errors.LocalEntryNotFoundError as error:
+            if _is_forbidden(error.__cause__):  # which the Hub's client reports as an outage
+                raise NibbleError(
+                    f"Access to {self.name} is forbidden. If it is gated, let your token read "
+                    "gated repositories, then run `hf auth login` or pass --hf-token."
+                ) from None
             # Stay offline from here on. Otherwise a brief outage could pass for a model that has
             # no generation_config.json, while its weights download a moment later.
             self._offline = True
@@ -96,6 +103,13 @@ class Repository(ModelFiles):
             raise unknown_model(self.name) from None
         except OSError as error:
             raise NibbleError(f"Cannot download {filename} of {self.name}: {error}") from None
+
+
+def _is_forbidden(error: BaseException | None) -> bool:
+    return (
+        isinstance(error, errors.HfHubHTTPError)
+        and error.response.status_code == HTTPStatus.FORBIDDEN
+    )
 
 
 def unknown_model(model: str) -> NibbleError:
@@ -118,7 +132,7 @@ def download_stories_tokenizer(source: ModelSource) -> Path:
             content = response.read()
         if hashlib.sha256(content).hexdigest() != STORIES_TOKENIZER_SHA256:
             raise ConnectionError("its checksum is wrong")
-    except OSError as error:
+    except (OSError, HTTPException) as error:
         raise NibbleError(
             f"Cannot download {STORIES_TOKENIZER_URL}: {error}. "
             "Give a copy of Llama 2's tokenizer.model with --tokenizer-path."

@@ -138,6 +138,7 @@ def _describe(checkpoint: Checkpoint, sha256: str) -> Manifest:
         features=(),
         exported_by=f"nibblelm {version('nibblelm')}",
         model=checkpoint.name,
+        adapter=checkpoint.adapter,
         backend="eager",
         program=ProgramInfo(size, sha256, EagerProgram.max_step_tokens),
         spec=asdict(spec),

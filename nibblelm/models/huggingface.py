@@ -71,7 +71,10 @@ def _shards(files: ModelFiles) -> list[Path]:
         return [single]
     index = files.find("model.safetensors.index.json")
     if index is None:
-        raise files.missing("model.safetensors or model.safetensors.index.json")
+        raise NibbleError(
+            f"{files.missing('model.safetensors or model.safetensors.index.json')} If its weights "
+            "are pytorch_model.bin, load and save it with transformers, and name that folder."
+        )
     names = set(read_json(index, _Index).weight_map.values())
     return [files.require(name) for name in sorted(names)]
 

@@ -27,6 +27,9 @@ def open_checkpoint(source: ModelSource) -> Checkpoint:
     for path in (source.checkpoint_path, source.tokenizer_path, source.params_path, source.lora):
         if path is not None and not path.exists():
             raise NibbleError(f"{path} does not exist.")
+    for path in (source.tokenizer_path, source.params_path):
+        if path is not None and path.is_dir():
+            raise NibbleError(f"{path} is a folder. Name the tokenizer's or params' file itself.")
     if source.checkpoint_path is not None:
         return _open_path(source.checkpoint_path, source)
     if not source.model:

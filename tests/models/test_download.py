@@ -3,6 +3,7 @@
 import hashlib
 import io
 import shutil
+from http.client import IncompleteRead
 
 import httpx2
 import pytest
@@ -70,6 +71,34 @@ def test_refusals_say_what_to_do(monkeypatch, error, message):
     monkeypatch.setattr(download, "hf_hub_download", refuse)
     with pytest.raises(NibbleError, match=message):
         open_checkpoint(ModelSource("owner/tiny"))
+
+
+@pytest.mark.parametrize(("status", "message"), [(403, "your token"), (503, "cannot be reached")])
+def test_a_token_without_access_is_not_an_outage(monkeypatch, status, message):
+    def refuse(*args, **options):
+        response = httpx2.Response(status, request=httpx2.Request("GET", "http://localhost"))
+        raise errors.LocalEntryNotFoundError("") from errors.HfHubHTTPError("", response=response)
+
+    monkeypatch.setattr(download, "hf_hub_download", refuse)
+    with pytest.raises(NibbleError, match=message):
+        open_checkpoint(ModelSource("owner/tiny"))
+
+
+def test_weights_that_are_not_safetensors_get_a_remedy(tmp_path):
+    folder = make_hf_model(tmp_path)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(NibbleError, match="save it with transformers"):
+        open_checkpoint(ModelSource(str(folder)))
+
+
+def test_a_tokenizer_download_that_is_cut_short(tmp_path, monkeypatch):
+    def cut_short(url, timeout):
+        raise IncompleteRead(b"half")
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(download, "urlopen", cut_short)
+    with pytest.raises(NibbleError, match=r"IncompleteRead.*--tokenizer-path"):
+        open_checkpoint(ModelSource("stories15M", model_directory=tmp_path))
 
 
 def test_stories_alias(tmp_path, monkeypatch):

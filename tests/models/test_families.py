@@ -189,6 +189,7 @@ def test_xnnpack_refuses_a_context_beyond_the_window(export, folder_of):
     [
         ("llama", {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE, "pretraining_tp": 1}),
         ("mistral", {"rope_theta": 1e6, "sliding_window": None}),
+        ("mistral", {"use_sliding_window": False}),
         ("qwen2", {"use_sliding_window": False, "max_window_layers": 0, "use_mrope": False}),
         ("qwen2", {"rope_scaling": {"type": "default"}}),
         ("qwen3", {**WINDOWED, "max_window_layers": 1, "rope_scaling": None}),

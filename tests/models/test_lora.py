@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import nibblelm
 from nibblelm.errors import NibbleError
 from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.eager import load_eager
 from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.runtime.artifact import Artifact
@@ -137,6 +138,18 @@ def test_the_adapters_chat_template_wins(tiny_checkpoint, adapter, tmp_path):
     assert load(base, adapter).text.chat_template == "the base's"
     (adapter / "tokenizer_config.json").write_text('{"chat_template": "tuned"}')
     assert load(base, adapter).text.chat_template == "tuned"
+
+
+def test_eager_names_its_adapter(tiny_checkpoint, adapter):
+    model = load_eager(ModelSource(str(tiny_checkpoint), lora=adapter), threads=1)
+    assert model.manifest.adapter == "pirate"
+
+
+def test_a_merged_head_leaves_a_bf16_table_alone(tiny_checkpoint, tmp_path):
+    base = shutil.copytree(tiny_checkpoint, tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(tiny_checkpoint).bfloat16().save_pretrained(base)
+    model = tune(base, tmp_path / "pirate", target_modules=["lm_head"])
+    assert_same(load(base, tmp_path / "pirate"), model)
 
 
 def test_export_merges_in_fp32_and_says_so(export, tiny_checkpoint, tmp_path):

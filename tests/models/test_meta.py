@@ -151,6 +151,12 @@ def test_wrong_params_are_named(shards, params, message):
         load(shards)
 
 
+@pytest.mark.parametrize("option", ["tokenizer_path", "params_path"])
+def test_a_folder_in_place_of_a_file(shards, option):
+    with pytest.raises(NibbleError, match="is a folder"):
+        load(shards, **{option: shards})
+
+
 def test_missing_and_foreign_shards(original, shards):
     second = (shards / "consolidated.01.pth").rename(shards / "consolidated.02.pth")
     with pytest.raises(NibbleError, match=r"lacks consolidated\.01"):
