@@ -28,10 +28,12 @@ def earlier(tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_torchchats_first_commands_work_without_warnings(cli_process, tmp_path):
+@pytest.mark.real_model
+@pytest.mark.parametrize("calibrate", ["off", pytest.param("auto", marks=pytest.mark.slow)])
+def test_torchchats_first_commands_work_without_warnings(cli_process, tmp_path, calibrate):
     checkpoint = make_llama2c_checkpoint(tmp_path, **STORIES_15M)
     pte = tmp_path / "stories15M.pte"
-    recipe = ("--dtype", "fp32", "--quantize", TORCHCHAT_RECIPE)
+    recipe = ("--dtype", "fp32", "--quantize", TORCHCHAT_RECIPE, "--calibrate", calibrate)
     status, out, err = cli_process(
         "export", "--checkpoint-path", checkpoint, *recipe, "--output-pte-path", pte
     )
@@ -90,6 +92,7 @@ def test_a_failure_in_the_last_layer_keeps_the_earlier_file(
     cli("export", folder, "--output-pte-path", earlier).assert_refused("layers.1", "down")
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("interrupt", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_export_keeps_the_earlier_file(tiny_checkpoint, earlier, interrupt):
     argv = ["-m", "nibblelm", "export", tiny_checkpoint, "--output-pte-path", earlier]

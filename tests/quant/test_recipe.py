@@ -46,7 +46,7 @@ def test_dtype_flag_wins():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("int5", "int4, int8, none"),
+        ("int5", "int4, quality, int8, none"),
         ("{'embedding': {}}", "not a JSON object"),
         ({"linear:gptq": {}}, "linear:gptq"),
         ({"embedding": 4}, "embedding"),
