@@ -8,13 +8,13 @@ ARM := $(BIN)/python ci/arm
 NATIVE_SOURCES := $(shell find native -type f)
 CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-quick test-full gibberish arm lint format
+.PHONY: demo test test-quick test-full gibberish arm browser lint format
 
 demo: $(INSTALLED)
 	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
 	$(BIN)/nibblelm generate smol.pte --prompt "The capital of France is"
 
-test: lint
+test: lint browser
 	$(BIN)/pytest -m "not slow"
 	$(GIBBERISH)
 	$(ARM)
@@ -22,7 +22,7 @@ test: lint
 test-quick: lint
 	$(BIN)/pytest -m "not slow and not real_model"
 
-test-full: lint
+test-full: lint browser
 	$(BIN)/pytest
 	$(GIBBERISH)
 	$(ARM)
@@ -32,6 +32,14 @@ gibberish: $(INSTALLED)
 
 arm: $(INSTALLED)
 	$(ARM)
+
+# For the chat page's tests: the system's Chromium where root can have it, or else Playwright's.
+browser: $(INSTALLED)
+	@if command -v chromium > /dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && [ -f /etc/debian_version ]; then \
+		apt-get update -qq && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; \
+	else $(BIN)/playwright install --only-shell chromium; fi
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -36,6 +36,8 @@ jobs:
         if: ${{ !matrix.container }}
         with:
           python-version: "3.11"
+      - run: pipx run playwright install-deps chromium # the libraries of the chat page's browser
+        if: ${{ runner.os == 'Linux' && !matrix.container }}
       - run: make test
 
   wheels:
