@@ -17,12 +17,11 @@ from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.runtime.completion import Completion
 from nibblelm.runtime.many import BATCH_SIZE, Job
 from nibblelm.runtime.model import Model
+from nibblelm.runtime.options import CONSTRAINTS
 from nibblelm.runtime.prompts import Prompt, is_chat
 
 Row = dict[str, Any]
 Result = dict[str, Any]
-
-CONSTRAINTS = frozenset({"json_schema", "regex"})
 
 
 class NotJsonError(NibbleError):
@@ -86,7 +85,7 @@ def _job(row: Row, settings: Settings, chat_sampling: dict[str, Any]) -> Job:
     prompt = _prompt(row, settings)
     own = {name: value for name, value in row.items() if name not in ("id", "prompt", "messages")}
     shared = (chat_sampling if is_chat(prompt) else {}) | settings.options
-    if CONSTRAINTS & own.keys():  # either kind replaces the other
+    if own.keys() & CONSTRAINTS:  # one kind replaces another
         shared = {name: value for name, value in shared.items() if name not in CONSTRAINTS}
     return prompt, shared | {"seed": _seed(row, settings.seed)} | own
 

@@ -14,6 +14,15 @@ class Timings:
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    """In nats, as the model gave them: before any penalty, bias, constraint or temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest ids at this position with theirs, best first
+
+
+@dataclass(frozen=True)
 class Completion:
     text: str
     reasoning: str | None  # what a reasoning model thought before `text`
@@ -22,6 +31,7 @@ class Completion:
     prompt_tokens: int
     cached_tokens: int  # the part of `prompt_tokens` that was already in the cache
     timings: Timings = field(compare=False)
+    logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
 
 
 class Part(NamedTuple):

@@ -1,17 +1,20 @@
-"""Keeping a reply within a JSON schema or a regular expression, through llguidance."""
+"""Keeping a reply within a JSON schema, a regular expression or a grammar, through llguidance."""
 
 import json
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from nibblelm.errors import NibbleError, OptionError
+from nibblelm.errors import OptionError
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.reasoning import CLOSE
 from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 100_000
+# Given a free choice of spaces, a small model may write nothing else.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Constraint:
@@ -39,7 +42,7 @@ class Constraint:
         self._consumed = len(tokens)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise NibbleError(f"The constraint could not be followed: {self._matcher.get_error()}")
+            raise OptionError(f"The constraint could not be followed: {self._matcher.get_error()}")
         forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
         np.putmask(logits, forbidden, -np.inf)
 
@@ -55,7 +58,7 @@ class ConstraintCompiler:
         self._index = LLTokenizer(vocabulary, eos_token=list(stop_ids))
 
     def compile(self, options: Options, prompt_tokens: int, in_thought: bool) -> Constraint:
-        name = "json_schema" if options.regex is None else "regex"
+        name = options.constraint
         try:
             limits = LLParserLimits(verbose_errors=False)
             matcher = LLMatcher(self._index, _grammar(options), log_level=0, limits=limits)
@@ -68,15 +71,16 @@ class ConstraintCompiler:
 
 
 def _grammar(options: Options) -> str:
-    source = json.dumps(options.json_schema) if options.regex is None else options.regex
+    source = options.grammar if options.regex is None else options.regex
+    if source is None:
+        source = json.dumps(options.json_schema)
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(source)
-    # Given a free choice of spaces, a small model may write nothing else.
-    return LLMatcher.grammar_from_json_schema(
-        source, {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    )
+    if options.grammar is not None:
+        return LLMatcher.grammar_from_lark(source)
+    return LLMatcher.grammar_from_json_schema(source, JSON_LAYOUT)
 
 
 class _Vocabulary:

@@ -61,7 +61,8 @@ class Model:
         """Continue a string or token ids, or answer a list of {"role", "content"} messages.
 
         The options are max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
-        seed, stop, ignore_eos, json_schema, regex and template_args.
+        presence_penalty, frequency_penalty, logit_bias, logprobs, seed, stop, ignore_eos,
+        json_schema, regex, grammar and template_args.
         """
         stream = self.stream(prompt, **options)
         try:
@@ -72,7 +73,7 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
-        return Stream(self._reply(prompt, options).follow())
+        return Stream(self.make_reply(prompt, options).follow())
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **options: Any
@@ -92,7 +93,7 @@ class Model:
         self, jobs: Iterable[Job | NibbleError], *, batch_size: int = BATCH_SIZE
     ) -> Generator[Completion | NibbleError, None, None]:
         """As `generate_many`, for (prompt, options) pairs. Errors are yielded, not raised."""
-        return complete_in_order(self._engine, self._reply, jobs, batch_size)
+        return complete_in_order(self._engine, self.make_reply, jobs, batch_size)
 
     def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.
@@ -138,14 +139,24 @@ class Model:
         """Within a `with` block, tell `watcher` which positions each step wrote."""
         return self._engine.watch(watcher)
 
-    def _reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character. A control token: b""."""
+        return self._tokenizer.token_bytes(token_id)
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        """Move all started replies on. Not public: it and `make_reply` are for the server."""
+        self._engine.run_until(ready)
+
+    def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
+        """Check, tokenize and compile all that a reply needs, without starting it."""
         settings = Options.from_keywords(options)
         ids = self.prompt_ids(prompt, settings.template_args)
         phase, mask = Phase.THOUGHT if self._opens_thought(ids) else Phase.START, None
         starts_text = is_chat(prompt) or not any(map(self._tokenizer.token_bytes, ids))
-        if settings.is_constrained:
+        if settings.constraint:
             mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
-            if phase is Phase.START:  # the text must be all that matched
+            # The text must be all that matched, unless a grammar lets it open with a thought.
+            if phase is Phase.START and settings.grammar is None:
                 phase, starts_text = Phase.ANSWER, False
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
         request = Generation(

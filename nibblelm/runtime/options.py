@@ -1,5 +1,6 @@
 """The options of one generation, and their checks."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -7,6 +8,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from nibblelm.errors import OptionError
+
+CONSTRAINTS = ("json_schema", "regex", "grammar")  # a reply has one at most
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -17,11 +21,16 @@ class Options:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int | str, float] | None = None  # JSON spells the ids as strings
+    logprobs: int | None = None  # how many of the likeliest tokens to report with each new one
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
+    grammar: str | None = None  # in llguidance's dialect of Lark
     template_args: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
@@ -34,6 +43,16 @@ class Options:
         _check_number("top_p", self.top_p, most=1)
         _check_number("min_p", self.min_p, most=1)
         _check_number("repetition_penalty", self.repetition_penalty, least=0.001, most=1000)
+        _check_number("presence_penalty", self.presence_penalty, least=-2, most=2)
+        _check_number("frequency_penalty", self.frequency_penalty, least=-2, most=2)
+        _check_type("logit_bias", self.logit_bias, Mapping | None, "a map of token ids to numbers")
+        for token, bias in (self.logit_bias or {}).items():
+            if not re.fullmatch("[0-9]{1,10}", str(token)):
+                raise OptionError(f"logit_bias takes token ids, not {reprlib.repr(token)}.")
+            _check_number(f"logit_bias for token {token}", bias, least=-100, most=100)
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, least=0)
+            _check_number("logprobs", self.logprobs, most=MAX_LOGPROBS)
         if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(stop, str) and stop for stop in self.stop_strings
         ):
@@ -41,11 +60,13 @@ class Options:
         _check_type("ignore_eos", self.ignore_eos, bool, "True or False")
         _check_type("json_schema", self.json_schema, dict | None, "a JSON object")
         _check_type("regex", self.regex, str | None, "a string")
+        _check_type("grammar", self.grammar, str | None, "a string")
         _check_type("template_args", self.template_args, Mapping | None, "a JSON object")
-        if self.json_schema is not None and self.regex is not None:
-            raise OptionError("Give json_schema or regex, not both.")
-        if self.is_constrained and self.ignore_eos:
-            raise OptionError("ignore_eos cannot go with json_schema or regex, which end a reply.")
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise OptionError(f"Give {given[0]} or {given[1]}, not both.")
+        if given and self.ignore_eos:
+            raise OptionError(f"ignore_eos cannot go with {given[0]}, which ends a reply.")
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -56,8 +77,9 @@ class Options:
         return cls(**keywords)
 
     @property
-    def is_constrained(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+    def constraint(self) -> str | None:
+        """The name of the option that constrains the reply."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

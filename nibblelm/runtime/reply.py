@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from time import perf_counter
 
-from nibblelm.runtime.completion import Completion, Part, Timings
+from nibblelm.runtime.completion import Completion, Part, Timings, TokenLogprob
 from nibblelm.runtime.engine import Engine
 from nibblelm.runtime.reasoning import ReasoningSplitter
 from nibblelm.runtime.requests import Generation
@@ -60,6 +60,12 @@ class Reply:
         self._engine.seconds["detokenizing"] += perf_counter() - began
         return self._parts[known:]
 
+    def logprobs(self, start: int = 0) -> list[TokenLogprob] | None:
+        """Those of the new tokens that have been read, from number `start` on."""
+        request = self._request
+        end = self._position - request.prompt_tokens
+        return None if request.logprobs is None else request.logprobs[start:end]
+
     def follow(self) -> Generator[Part, None, Completion]:
         """Start, and run the engine to the end."""
         try:
@@ -96,4 +102,5 @@ class Reply:
             prompt_tokens=request.prompt_tokens,
             cached_tokens=request.reused if request.sampled_at else 0,
             timings=Timings(times[0] - self._started_at, times[-1] - times[0]),
+            logprobs=self.logprobs(),
         )

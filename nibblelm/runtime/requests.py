@@ -36,6 +36,7 @@ class Generation(Request):
         self.prompt_tokens = len(prompt)
         self.stop_ids = stop_ids
         self.sampled_at: list[float] = []  # the time of each new token
+        self.logprobs = sampler.logprobs  # filled ahead of `tokens`
         self._sampler = sampler
         self._max_length = max_length
 

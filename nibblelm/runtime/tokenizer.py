@@ -15,6 +15,8 @@ from nibblelm.runtime.reasoning import CLOSE, OPEN
 if TYPE_CHECKING:
     import tokenizers
 
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
 _SPACE = "\u2581"  # how SentencePiece writes a space
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -174,7 +176,7 @@ class Detokenizer:
         # Some models have control tokens for these, and a reply's reader must see them.
         self._tags = {
             tokenizer.control_ids[tag]: tag.encode()
-            for tag in (OPEN, CLOSE)
+            for tag in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
             if tag in tokenizer.control_ids
         }
         self._drop_space = starts_text and tokenizer.adds_first_space

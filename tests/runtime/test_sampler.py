@@ -51,6 +51,34 @@ def test_each_distinct_token_is_penalized_once():
         tokens.append(token)
 
 
+def test_presence_and_frequency_count_only_the_reply():
+    options = Options(presence_penalty=0.5, frequency_penalty=2, logit_bias={"0": -3, 3: 1})
+    sampler = Sampler(options, prompt_tokens=2, vocab_size=4)
+    for tokens, expected in [([0, 1], [-3, 0, 0, 1]), ([0, 1, 2, 1, 2], [-3, -2.5, -4.5, 1])]:
+        logits = np.zeros(4, np.float32)
+        sampler.sample(logits, tokens)
+        assert logits.tolist() == expected
+
+
+def test_a_bias_outside_the_vocabulary_is_refused():
+    with pytest.raises(NibbleError, match="logit_bias names token 4"):
+        Sampler(Options(logit_bias={4: 1}), 1, vocab_size=4)
+
+
+@pytest.mark.parametrize("count", [0, 3, 20])
+def test_logprobs_are_the_models_own(count):
+    logits = 5 * np.random.default_rng(0).standard_normal(12, np.float32)
+    sampler = Sampler(Options(temperature=0.3, logit_bias={7: 100}, logprobs=count), 1, 12)
+    for _ in range(2):  # a step may be repeated
+        sampler.sample(logits.copy(), [0])
+    (entry,) = sampler.logprobs
+    expected = torch.tensor(logits).log_softmax(-1)
+    scores, ids = expected.topk(min(count, 12))
+    assert (entry.token_id, entry.logprob) == (7, pytest.approx(expected[7].item(), abs=1e-5))
+    assert [token for token, _ in entry.top] == ids.tolist()
+    assert [score for _, score in entry.top] == pytest.approx(scores.tolist(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -65,6 +93,15 @@ def test_each_distinct_token_is_penalized_once():
         ("top_p", 1.1),
         ("min_p", 2),
         ("repetition_penalty", 0),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", "1"),
+        ("logit_bias", [1]),
+        ("logit_bias", {"the": 1}),
+        ("logit_bias", {-1: 1}),
+        ("logit_bias", {1: 101}),
+        ("logprobs", True),
+        ("logprobs", 21),
+        ("grammar", 3),
         ("seed", "x"),
         ("stop", [""]),
         ("stop", 3),
