@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, BinaryIO
 
+import nibblelm
 from nibblelm.cli import flags, profile, target
+from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars
 from nibblelm.errors import NibbleError
 from nibblelm.progress import silent
 
 if TYPE_CHECKING:
     from nibblelm.batch.results import Results
-    from nibblelm.batch.rows import Settings
-    from nibblelm.batch.source import Source
+    from nibblelm.batch.rows import Result, Settings
+    from nibblelm.batch.source import Line, Source
     from nibblelm.runtime.model import Model
+
+    Answer = Callable[[Iterable[Line], Settings, int], Iterator[Result]]
 
 EXAMPLES = """\
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl --resume
   nibblelm batch smol.pte reviews.txt --system "Is this review positive?" --regex "yes|no"
+  nibblelm batch smol.pte prompts.jsonl --output results.jsonl --ray auto
 """
 
 
@@ -41,6 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--chat", action="store_true", help="take each prompt as a user's message, not raw text")
     add("--system", metavar="TEXT", help="a system prompt for rows without one; implies --chat")
     add("--batch-size", type=flags.positive, default=32, metavar="N", help="rows at a time (32)")
+    add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
     add("--json", action="store_true", help="changes nothing: results are always JSON")
     flags.add_template(parser)
     flags.add_sampling(parser, max_new_tokens=1024, temperature=0)
@@ -48,7 +56,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nibblelm.batch.rows import Settings, answer_lines
+    from nibblelm.batch.rows import Settings
     from nibblelm.batch.source import open_source, read_lines
 
     if args.file is None:
@@ -58,19 +66,20 @@ def run(args: Namespace) -> None:
     check_output(args)
     options = flags.sampling_options(args) | flags.template_options(args)
     seed = options.pop("seed", 0)
-    with open_source(args.file, args.format) as source:
+    stdout = sys.stdout.buffer  # before Ray's is diverted
+    start = start_here if args.ray is None else start_on_ray
+    with open_source(args.file, args.format) as source, start(args) as (model, answer):
         settings = Settings(source.format, options, seed, args.system, args.chat)
-        model = target.load(args)
         end = source.rows if args.limit is None else min(args.limit, source.rows)
         with (
-            open_output(args, model, source, settings) as results,
+            open_output(args, model, source, settings, stdout) as results,
             profile.reporting(args, model),
             progress_bars() as bars,
         ):
             if results.rows:
                 print(f"Resuming after {results.rows:,} rows.", file=sys.stderr)
             lines = islice(read_lines(source.path), results.rows, end)
-            answers = answer_lines(model, lines, settings, args.batch_size)
+            answers = answer(lines, settings, args.batch_size)
             progress = silent if results.file.isatty() else bars  # a bar would overwrite rows
             for _ in progress(max(end - results.rows, 0), "Answering"):
                 if (result := next(answers, None)) is None:
@@ -81,6 +90,36 @@ def run(args: Namespace) -> None:
             f"{results.failed:,} of {results.rows:,} rows failed, and have an error in place of "
             f"their text. The first is at {results.first_error}"
         )
+
+
+@contextmanager
+def start_here(args: Namespace) -> Iterator[tuple[Model, Answer]]:
+    from nibblelm.batch.rows import answer_lines
+
+    model = target.load(args)
+    yield model, partial(answer_lines, model)
+
+
+@contextmanager
+def start_on_ray(args: Namespace) -> Iterator[tuple[Model, Answer]]:
+    """The model is opened here too, which finds a bad file or flag before any worker starts."""
+    from nibblelm.batch.cluster import connected
+
+    for flag in ("eager", "profile"):
+        if getattr(args, flag):
+            raise flags.UsageError(f"--{flag} works in one process. Leave out either it or --ray")
+    require_extra("--ray", "ray", "ray", "pyarrow", "pandas")
+    options: dict[str, Any] = {
+        "chat_template": flags.chat_template(args),
+        "cache_size": args.cache_size,
+    }
+    with connected(args.ray):
+        from nibblelm.batch.ray_job import answer_on_ray
+
+        path = target.resolve(args)
+        model = nibblelm.load(path, threads=1, context=args.context, **options)
+        options |= {"threads": args.threads, "context": model.context}
+        yield model, partial(answer_on_ray, path, options)
 
 
 def check_output(args: Namespace) -> None:
@@ -95,11 +134,11 @@ def check_output(args: Namespace) -> None:
 
 
 def open_output(
-    args: Namespace, model: Model, source: Source, settings: Settings
+    args: Namespace, model: Model, source: Source, settings: Settings, stdout: BinaryIO
 ) -> AbstractContextManager[Results]:
     from nibblelm.batch.results import Results, describe_origin, open_results
 
     if args.output is None:
-        return nullcontext(Results(sys.stdout.buffer))
+        return nullcontext(Results(stdout))
     origin = describe_origin(model, source, settings)
     return open_results(args.output, origin, args.resume)
