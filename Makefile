@@ -65,5 +65,5 @@ $(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
 	$(BIN)/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
 	$(BIN)/pip install --quiet "pip>=25.1"
 	$(BIN)/pip install --quiet --requirement $(VENV)/requirements.txt --group dev
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[export,ray]"
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[server,export,ray]"
 	touch $@

@@ -1,8 +1,8 @@
 """The `nibblelm` command.
 
 A command is a module named in `COMMANDS`, with a docstring (its help), `EXAMPLES`,
-`add_arguments(parser)` and `run(args)`. Every one is imported to build the parser, so each imports
-what is slow inside `run`.
+`add_arguments(parser)`, `run(args)` and perhaps `ALIASES`. Every one is imported to build the
+parser, so each imports what is slow inside `run`.
 """
 
 import argparse
@@ -22,6 +22,7 @@ COMMANDS = (
     "generate",
     "chat",
     "batch",
+    "server",
     "check",
     "eval",
     "inspect",
@@ -80,6 +81,7 @@ def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
         module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name,
+            aliases=getattr(module, "ALIASES", ()),
             help=module.__doc__,
             description=module.__doc__,
             epilog=f"examples:\n{module.EXAMPLES}",

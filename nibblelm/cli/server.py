@@ -1,0 +1,104 @@
+"""Serve a model through OpenAI's API, with a chat page."""
+
+import os
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+
+from nibblelm.cli import flags, target
+from nibblelm.cli.extras import require_extra
+from nibblelm.server.settings import Settings
+
+ALIASES = ("serve",)
+EXAMPLES = """\
+  nibblelm server smollm2
+  nibblelm server smol.pte --port 8080 --allow-origin http://localhost:5173
+  nibblelm server smol.pte --host 0.0.0.0 --api-key "$KEY"
+"""
+KEY_VARIABLE = "NIBBLELM_API_KEY"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default=Settings.host, help="the address to listen on (default: %(default)s)")
+    add("--port", type=port, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
+    add(
+        "--allow-origin",
+        type=origin,
+        action="append",
+        metavar="URL",
+        help="a site whose pages may call, or * for any; may be repeated",
+    )
+    add(
+        "--allow-host",
+        type=host_name,
+        action="append",
+        metavar="NAME",
+        help="a name to answer to, such as a proxy's; may be repeated",
+    )
+    add(
+        "--max-queue",
+        type=flags.positive,
+        default=Settings.max_queue,
+        metavar="N",
+        help="the most requests, running or waiting (default: %(default)s)",
+    )
+    add(
+        "--max-body-size",
+        type=flags.positive,
+        default=Settings.max_body_bytes // 10**6,
+        metavar="MB",
+        help="the largest request (default: %(default)s)",
+    )
+    flags.add_template(parser)
+    flags.add_sampling(parser)
+    target.add_arguments(parser)
+
+
+def port(text: str) -> int:
+    if not 0 <= int(text) < 2**16:
+        raise ArgumentTypeError(f"must be from 0 to 65535, not {text}")
+    return int(text)
+
+
+def origin(text: str) -> str:
+    """As a browser writes it: in lower case, with no path and no default port."""
+    site = text.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", site):
+        raise ArgumentTypeError(f"must be like https://example.com:8443, or *, not {text!r}")
+    return site.removesuffix(":443" if site.startswith("https:") else ":80")
+
+
+def host_name(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text):
+        raise ArgumentTypeError(f"must be a name with no scheme or port, not {text!r}")
+    return text.lower()
+
+
+def run(args: Namespace) -> None:
+    settings = Settings(
+        host=args.host,
+        api_key=os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key,
+        allowed_origins=tuple(args.allow_origin or ()),
+        allowed_hosts=tuple(args.allow_host or ()),
+        max_body_bytes=args.max_body_size * 10**6,
+        max_queue=args.max_queue,
+        defaults=flags.sampling_options(args) | flags.template_options(args),
+    )
+    # An empty key is most likely an unset variable, and must not leave the server open.
+    if settings.api_key is not None and not re.fullmatch("[!-~]+", settings.api_key):
+        raise flags.UsageError(
+            f"--api-key or {KEY_VARIABLE} must be ASCII with no spaces, and not empty"
+        )
+    require_extra("The server", "server", "fastapi", "uvicorn")
+
+    from nibblelm.server.serve import is_local, listen, serve
+
+    with listen(args.host, args.port) as listener:  # first, since an export may take minutes
+        model = target.load(args)
+        if settings.api_key is None and not is_local(listener):
+            target.notify("Anyone who can reach this address can use the model. See --api-key.")
+        address, number = listener.getsockname()[:2]
+        url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
+        banner = f"Serving {model.manifest.model} at {url} (the API is under /v1). Ctrl-C stops it."
+        serve(model, listener, settings, on_ready=lambda: target.notify(banner))

@@ -1,0 +1,1 @@
+"""OpenAI's routes over the runtime. docs/server.md describes what clients see."""

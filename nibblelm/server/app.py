@@ -1,0 +1,89 @@
+"""The routes."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.staticfiles import StaticFiles
+
+from nibblelm.runtime.model import Model
+from nibblelm.server.driver import Driver
+from nibblelm.server.errors import ApiError
+from nibblelm.server.generation import ROUTES, GenerationEndpoint
+from nibblelm.server.guards import SiteGuard, check_key
+from nibblelm.server.settings import Settings
+
+PAGE = Path(__file__).with_name("page")
+PAGE_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",  # or an upgrade could leave a browser with a mix of versions
+}
+
+
+def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool) -> FastAPI:
+    app = FastAPI(openapi_url=None)  # its documentation pages load scripts from the network
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+    )
+    app.add_middleware(SiteGuard, settings=settings, is_local=is_local)  # the last added goes first
+
+    generation = GenerationEndpoint(model, driver, settings)
+    for path in ROUTES:
+        app.add_route(path, generation, methods=["POST"])  # type: ignore[arg-type]
+    files = StaticFiles(directory=PAGE, check_dir=False)
+    card = {
+        "id": model.manifest.model,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "nibblelm",
+        "max_model_len": model.context,
+    }
+
+    @app.get("/v1/models")
+    async def list_models(request: Request) -> dict[str, Any]:
+        check_key(request, settings.api_key)
+        return {"object": "list", "data": [card]}
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(request: Request, name: str) -> dict[str, Any]:
+        check_key(request, settings.api_key)
+        if name != card["id"]:
+            message = f"This server has only the model {card['id']!r}."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return card
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        return {"status": "ok", "requests": generation.requests, "sequences": driver.sequences}
+
+    @app.get("/")
+    @app.get("/{name}")
+    async def page(request: Request) -> Response:
+        name = request.path_params.get("name", "index.html")
+        response = await files.get_response(name, request.scope)
+        response.headers.update(PAGE_HEADERS)
+        return response
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']!r}."
+        response = ApiError(message, status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    return app

@@ -1,0 +1,61 @@
+"""OpenAI's messages and tools, as chat templates expect them."""
+
+from typing import Any
+
+import msgspec
+
+from nibblelm.server.errors import ApiError
+from nibblelm.server.schemas import (
+    AnyMessage,
+    AssistantMessage,
+    Content,
+    SystemMessage,
+    TextPart,
+    Tool,
+    ToolCall,
+    ToolMessage,
+)
+
+
+def template_message(message: AnyMessage) -> dict[str, Any]:
+    if isinstance(message, AssistantMessage):
+        return _present(
+            role="assistant",
+            content=_text(message.content or message.refusal or ""),
+            name=message.name,
+            reasoning_content=message.reasoning_content,
+            tool_calls=[_call(call) for call in message.tool_calls or ()] or None,
+        )
+    said = _present(content=_text(message.content), name=message.name)
+    if isinstance(message, ToolMessage):
+        return {"role": "tool", "tool_call_id": message.tool_call_id, **said}
+    return {"role": "system" if isinstance(message, SystemMessage) else "user", **said}
+
+
+def template_tool(tool: Tool) -> dict[str, Any]:
+    function = tool.function
+    described = _present(
+        name=function.name, description=function.description, parameters=function.parameters
+    )
+    return {"type": "function", "function": described}
+
+
+def _text(content: Content) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text if isinstance(part, TextPart) else part.refusal for part in content)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = msgspec.json.decode(call.function.arguments or "{}", type=dict)
+    except msgspec.DecodeError as error:
+        message = f"The arguments of tool call {call.id!r} must be a JSON object. {error}."
+        raise ApiError(message, "messages") from None
+    function = {"name": call.function.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    """Templates ask whether a field is defined, so None would not do."""
+    return {name: value for name, value in fields.items() if value is not None}

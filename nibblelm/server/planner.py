@@ -1,0 +1,159 @@
+"""From a request to replies that are ready to start. All that can be refused is refused here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
+from nibblelm.runtime.model import Model
+from nibblelm.runtime.options import CONSTRAINTS
+from nibblelm.runtime.reply import Reply
+from nibblelm.runtime.tokenizer import CALL_OPEN
+from nibblelm.server import schemas
+from nibblelm.server.errors import ApiError
+from nibblelm.server.messages import template_message, template_tool
+from nibblelm.server.schemas import ChatRequest, Request, TextRequest
+from nibblelm.server.tools import call_grammar, callable_functions
+
+TEXT_MAX_TOKENS = 16  # OpenAI's default: raw text has no end of turn to wait for
+
+_SAME_NAME = (
+    *("temperature", "top_k", "top_p", "min_p", "stop", "ignore_eos", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+_FIELD_OF = {"json_schema": "response_format", "grammar": "tools"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    replies: list[Reply]  # `request.n` for each prompt
+    function_names: frozenset[str] = frozenset()  # those that a reply may call
+
+
+class Planner:
+    """Tokenizes, renders templates and compiles schemas, so it is called off the event loop."""
+
+    def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
+        self._model = model
+        self._defaults = {**model.manifest.text.sampling, **defaults}
+        self._template_args = self._defaults.pop("template_args", {})
+
+    def plan(self, body: bytes, kind: type[Request]) -> Plan:
+        request = schemas.parse(body, kind)
+        prompt_field = "messages" if kind is ChatRequest else "prompt"
+        try:
+            if isinstance(request, ChatRequest):
+                return self._chat(request)
+            assert isinstance(request, TextRequest)
+            return self._text(request)
+        except ApiError:
+            raise
+        except PromptTooLongError as error:
+            raise ApiError(str(error), prompt_field, code="context_length_exceeded") from None
+        except OptionError as error:
+            raise _naming_field(error) from None
+        except NibbleError as error:
+            raise ApiError(str(error), prompt_field) from None
+        except RecursionError:
+            raise ApiError("The request is nested too deeply.") from None
+
+    def _chat(self, request: ChatRequest) -> Plan:
+        options = {"max_new_tokens": None} | self._options(request)
+        if request.max_completion_tokens is not None:
+            options["max_new_tokens"] = request.max_completion_tokens
+        if request.logprobs:
+            options["logprobs"] = request.top_logprobs
+        elif request.top_logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+
+        messages = [template_message(message) for message in request.messages]
+        arguments = options["template_args"] = self._template_args | request.chat_template_kwargs
+        if request.tools:
+            self._require_tools("tools")
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            self._require_tools("messages")
+        if functions := callable_functions(request):
+            arguments["tools"] = [template_tool(tool) for tool in request.tools]
+            if grammar := call_grammar(request, options.get("json_schema")):
+                options = _constrained(options, grammar=grammar)
+        self._check_names(messages, arguments)
+        names = frozenset(function.name for function in functions)
+        return Plan(request, self._replies([messages], options, request.n), names)
+
+    def _text(self, request: TextRequest) -> Plan:
+        options = {"max_new_tokens": TEXT_MAX_TOKENS} | self._options(request)
+        options["logprobs"] = request.logprobs
+        prompt = request.prompt
+        is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+        prompts: Sequence[Any] = [prompt] if is_single else prompt
+        if len(prompts) * request.n > schemas.MAX_CHOICES:
+            message = f"The number of prompts times n must be at most {schemas.MAX_CHOICES}."
+            raise ApiError(message, "prompt")
+        return Plan(request, self._replies(prompts, options, request.n))
+
+    def _options(self, request: Request) -> dict[str, Any]:
+        given = {name: getattr(request, name) for name in _SAME_NAME}
+        given["max_new_tokens"] = request.max_tokens
+        given["seed"] = None if request.seed is None else request.seed % 2**64
+        options = self._defaults | {name: it for name, it in given.items() if it is not None}
+        match request.response_format:
+            case schemas.SchemaFormat(json_schema=wrapper):
+                return _constrained(options, json_schema=wrapper.schema)
+            case schemas.ObjectFormat():
+                return _constrained(options, json_schema={"type": "object"})
+            case schemas.TextFormat():
+                return _constrained(options)
+        return options
+
+    def _replies(self, prompts: Sequence[Any], options: dict[str, Any], n: int) -> list[Reply]:
+        seed = options.get("seed")
+        seeds = [None] * n if seed is None else range(seed, seed + n)
+        return [
+            self._model.make_reply(prompt, options | {"seed": seed})
+            for prompt in prompts
+            for seed in seeds
+        ]
+
+    def _check_names(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> None:
+        """A speaker's name should change the prompt. A tool's only repeats its call's."""
+        nameless = [
+            {key: value for key, value in it.items() if key != "name" or it["role"] == "tool"}
+            for it in messages
+        ]
+        ids = self._model.prompt_ids
+        if nameless != messages and ids(nameless, arguments) == ids(messages, arguments):
+            message = "This model's chat template ignores a message's 'name'. Leave it out."
+            raise ApiError(message, "messages", code="unsupported_parameter")
+
+    def _require_tools(self, param: str) -> None:
+        if not self._template_takes_tools:
+            message = (
+                f"This model's chat template does not read tools and ask for {CALL_OPEN} tags, so "
+                "tools and tool messages cannot be used. Serve another model, or give "
+                "--chat-template."
+            )
+            raise ApiError(message, param, code="unsupported_parameter")
+
+    @cached_property
+    def _template_takes_tools(self) -> bool:
+        if CALL_OPEN not in (self._model.manifest.text.chat_template or ""):
+            return False
+        function = schemas.Function("f", "", {"type": "object", "properties": {}})
+        with_tools = self._template_args | {"tools": [template_tool(schemas.Tool(function))]}
+        messages, ids = [{"role": "user", "content": ""}], self._model.prompt_ids
+        return ids(messages, with_tools) != ids(messages, self._template_args)
+
+
+def _constrained(options: dict[str, Any], **constraint: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in CONSTRAINTS} | constraint
+
+
+def _naming_field(error: OptionError) -> ApiError:
+    """The runtime's message starts with its own name for the option."""
+    option, _, problem = str(error).partition(" ")
+    if option not in _SAME_NAME and option not in _FIELD_OF:
+        return ApiError(str(error))
+    field = _FIELD_OF.get(option, option)
+    return ApiError(f"{field} {problem}", field)

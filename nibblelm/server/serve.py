@@ -1,0 +1,45 @@
+"""Listening, and stopping gracefully."""
+
+import signal
+import socket
+from collections.abc import Callable
+from ipaddress import ip_address
+
+import uvicorn
+
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.model import Model
+from nibblelm.server.app import create_app
+from nibblelm.server.driver import Driver
+from nibblelm.server.settings import Settings
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # the second is for a name that cannot be encoded
+        raise NibbleError(
+            f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port."
+        ) from None
+    # Connections inherit this. Without it, a small write may wait 40 ms for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def is_local(listener: socket.socket) -> bool:
+    return ip_address(listener.getsockname()[0]).is_loopback
+
+
+def serve(
+    model: Model, listener: socket.socket, settings: Settings, on_ready: Callable[[], None]
+) -> None:
+    """Until SIGTERM or Ctrl-C, and then until the replies in hand have ended."""
+    with Driver(model) as driver:
+        app = create_app(model, driver, settings, is_local(listener))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))
+        # Once it has stopped, uvicorn raises the signal again, for the handler that it found.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
+        on_ready()
+        server.run([listener])
