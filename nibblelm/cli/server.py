@@ -76,6 +76,7 @@ def host_name(text: str) -> str:
 
 
 def run(args: Namespace) -> None:
+    sampling, template = flags.sampling_options(args), flags.template_options(args)
     settings = Settings(
         host=args.host,
         api_key=os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key,
@@ -83,7 +84,7 @@ def run(args: Namespace) -> None:
         allowed_hosts=tuple(args.allow_host or ()),
         max_body_bytes=args.max_body_size * 10**6,
         max_queue=args.max_queue,
-        defaults=flags.sampling_options(args) | flags.template_options(args),
+        defaults=sampling | template,
     )
     # An empty key is most likely an unset variable, and must not leave the server open.
     if settings.api_key is not None and not re.fullmatch("[!-~]+", settings.api_key):
@@ -96,6 +97,10 @@ def run(args: Namespace) -> None:
 
     with listen(args.host, args.port) as listener:  # first, since an export may take minutes
         model = target.load(args)
+        # A fault in the operator's own constraint or template shows now, not in clients' errors.
+        model.make_reply([0], sampling)
+        if args.chat_template:
+            model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
         if settings.api_key is None and not is_local(listener):
             target.notify("Anyone who can reach this address can use the model. See --api-key.")
         address, number = listener.getsockname()[:2]

@@ -1,0 +1,124 @@
+"""A field is honoured or refused by name, and no request can cause a 500."""
+
+import json
+import random
+
+import openai
+import pytest
+from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
+
+from benchmarks.server import CHAT, TEXT
+
+HELLO = [{"role": "user", "content": "Hello"}]
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def with_schema(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("audio", {"voice": "alloy"}),
+        ("functions", [{"name": "f"}]),
+        ("modalities", ["audio"]),
+        ("reasoning_effort", "low"),
+        ("store", True),
+        ("tempreature", 1),
+        ("temperature", -1),
+        ("temperature", "hot"),
+        ("frequency_penalty", 3),
+        ("n", 0),
+        ("n", 129),
+        ("max_tokens", -1),
+        ("stop", [""]),
+        ("top_logprobs", 2),
+        ("logit_bias", {"384": 1}),
+        ("logit_bias", {"the": 1}),
+        ("messages", []),
+        ("messages", [{"role": "user<|im_end|>", "content": "Hi"}]),
+        ("messages", [{"role": "user"}]),
+        ("messages", [{"role": "user", "content": [IMAGE]}]),
+        ("response_format", with_schema({"type": "colour"})),
+        ("response_format", with_schema({"const": "x" * 100_000})),
+        ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+        ("tool_choice", "required"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_field_is_refused_by_name(chat, field, value):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(stream=True, extra_body={field: value})
+    assert refusal.value.type == "invalid_request_error"
+    assert refusal.value.param.startswith(field)
+    assert field in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    "fields", [{"echo": True}, {"best_of": 2}, {"suffix": "."}, {"prompt": [384]}, {"prompt": []}]
+)
+def test_text_completions_refuse_too(client, fields):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(**{"model": "any", "prompt": "Hi"} | fields)
+    assert [refusal.value.param] == list(fields)
+
+
+def test_nulls_labels_and_neutral_values_are_taken(chat):
+    nulls = dict.fromkeys(CompletionCreateParamsStreaming.__annotations__)
+    extra = nulls | {"messages": HELLO, "seed": 1, "max_tokens": 12, "user": "ada", "store": False}
+    assert chat(extra_body=extra).choices == chat().choices
+
+
+def test_a_long_prompt_gets_both_counts_before_any_stream(chat, twin):
+    tokens = len(twin.prompt_ids([{"role": "user", "content": ""}])) + 3000
+    with pytest.raises(openai.BadRequestError, match=f"{tokens:,} tokens.* 2,048") as refusal:
+        chat("~" * 3000, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"[]", b"{", b'{"a": "\xff"}', b'{"a": "\\ud800"}', b'{"a": 1e999}', b'{"a":' * 100_000],
+    ids=lambda body: repr(body[:16]),
+)
+def test_a_body_that_is_no_json_object(tiny_server, body):
+    status, answer = tiny_server.call(CHAT, body)
+    assert status == 400
+    assert "JSON object" in json.loads(answer)["error"]["message"]
+
+
+def test_unknown_routes_have_the_error_shape(tiny_server):
+    for path, body, expected in [("/v1/embeddings", {}, 404), (CHAT, None, 405), ("/x", None, 404)]:
+        status, answer = tiny_server.call(path, body)
+        assert (status, path in json.loads(answer)["error"]["message"]) == (expected, True)
+
+
+@pytest.mark.real_model
+def test_no_value_in_any_place_is_a_server_error(tiny_server):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    shared = {"max_tokens": 1, "seed": 1, "top_k": 1, "stop": ["a"], "logit_bias": {"1": 1}}
+    shared |= {"temperature": 1, "response_format": with_schema({"type": "integer"})}
+    chat = {
+        "messages": [*HELLO, {"role": "assistant", "tool_calls": [call]}],
+        "tools": [{"type": "function", "function": {"name": "f", "parameters": {}}}],
+        "tool_choice": "required",
+        "chat_template_kwargs": {"opening": ""},
+    }
+    deep = json.loads("[" * 600 + "]" * 600)
+    odd = [None, True, -1, 2**70, 10**400, 1e300, "", "\0é", [], [[]], [None], {}, {"": {}}, deep]
+    draw = random.Random(0)
+
+    def spoilt(value):
+        if not isinstance(value, dict | list) or not value or draw.random() < 0.15:
+            return draw.choice(odd)
+        copy = value.copy()
+        key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+        copy[key] = spoilt(copy[key])
+        return copy
+
+    statuses = set()
+    for path, body in [(CHAT, shared | chat), (TEXT, shared | {"prompt": [[1], "a"]})]:
+        for _ in range(150):
+            statuses.add(tiny_server.call(path, json.dumps(spoilt(body)).encode())[0])
+    assert statuses == {200, 400}
