@@ -96,11 +96,6 @@ def last_answer(page):
     return page.locator(".answer").last.text_content()
 
 
-def set_temperature(page, value):
-    page.get_by_role("button", name="Settings").click()
-    page.get_by_label("Temperature").fill(value)
-
-
 def reply_with(page, *deltas, end="data: [DONE]\n\n"):
     """For the replies that no model can be relied on to give."""
     events = (json.dumps({"choices": [{"delta": delta}]}) for delta in deltas)
@@ -132,19 +127,24 @@ def test_a_conversation_by_keyboard_equals_the_library_s(visit, smol_artifact):
         done = model.generate(messages, temperature=0)
         assert last_answer(page) == done.text
         rate = page.locator(".rate").last.text_content()
-        assert re.fullmatch(rf"{len(done.token_ids)} tokens · \d+\.\d tokens/s", rate)
+        assert re.fullmatch(rf"{len(done.token_ids)} tokens( · \d+\.\d tokens/s)?", rate)
         messages.append({"role": "assistant", "content": done.text})
 
 
 def test_a_reply_streams_until_it_is_stopped_and_is_kept(visit):
+    def forbid_ending(route):
+        route.continue_(post_data=route.request.post_data_json | {"logit_bias": {"2": -100}})
+
     page = visit()
-    set_temperature(page, "0")
+    page.route(COMPLETIONS, forbid_ending)
     send(page, LONG)
     expect(page.locator(".rate")).to_contain_text("tokens/s")
     with page.expect_event("requestfailed"):  # the connection is dropped, so the server stops too
         page.keyboard.press("Escape")
     partial = last_answer(page)
-    expect(page.locator(".rate")).to_contain_text("stopped")
+    expect(page.locator(".rate")).to_have_text(
+        re.compile(r"^\d+ tokens · [\d.]+ tokens/s · stopped$")
+    )
     assert send(page, LONG)["messages"][1] == {"role": "assistant", "content": partial}
 
     page.get_by_role("button", name="New chat").click()

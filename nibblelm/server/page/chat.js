@@ -1,5 +1,7 @@
 // The chat page. Whatever a user or the model wrote enters the document as text, never as markup.
 
+const MIN_RATE_SECONDS = 0.25; // chunks come in bursts, so a shorter time says nothing
+
 const page = Object.fromEntries([...document.querySelectorAll("[id]")].map((e) => [e.id, e]));
 
 let model = null;
@@ -114,7 +116,7 @@ class Exchange {
     const seconds = (this.#lastAt - this.#firstAt) / 1000;
     this.#part(".rate").textContent = [
       this.#tokens && `${this.#tokens} ${this.#tokens === 1 ? "token" : "tokens"}`,
-      seconds && `${((this.#tokens - 1) / seconds).toFixed(1)} tokens/s`,
+      seconds >= MIN_RATE_SECONDS && `${((this.#tokens - 1) / seconds).toFixed(1)} tokens/s`,
       this.#ending,
     ].filter(Boolean).join(" · ");
   }
