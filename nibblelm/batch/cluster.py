@@ -14,9 +14,10 @@ from nibblelm.errors import NibbleError
 
 CONNECT_SECONDS = 5
 
-# Ray reads these when it is imported. Left alone, it tries a wrong address for minutes.
+# Ray reads these when it is imported.
 ENVIRONMENT = {
-    "RAY_NUM_REDIS_GET_RETRIES": "1",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a thread that outlives the job starts a new cluster
+    "RAY_NUM_REDIS_GET_RETRIES": "1",  # or a wrong address is tried for minutes
     "RAY_py_gcs_connect_timeout_s": str(CONNECT_SECONDS),
     "RAY_BACKEND_LOG_LEVEL": "fatal",
 }

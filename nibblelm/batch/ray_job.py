@@ -3,7 +3,7 @@
 import logging
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -64,7 +64,7 @@ def answer_on_ray(
     lines: Iterable[Line],
     settings: Settings,
     batch_size: int,
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """What `answer_lines` gives, from the workers of the cluster that this process has joined."""
     _configure_ray_data()
     unread, block_rows = iter(lines), BATCHES_PER_BLOCK * batch_size
@@ -77,10 +77,9 @@ def answer_on_ray(
             blocks = [stretch[start : start + size] for start in range(0, len(stretch), size)]
             yield from _run(assignment, blocks, min(workers, len(blocks)), cpus)
     except ray.exceptions.RayError as error:
-        cause = str(error).strip().rpartition("\n")[2]  # the rest is a worker's traceback
         raise NibbleError(
-            f"The Ray job failed: {cause}\nEvery machine needs this version of nibblelm with its "
-            "`ray` extra. Ray's logs, by default in /tmp/ray/session_latest/logs, say more."
+            f"The Ray job failed: {_cause(error)}\nEvery machine needs this version of nibblelm "
+            "with its `ray` extra. Ray's logs (/tmp/ray/session_latest/logs) say more."
         ) from None
 
 
@@ -89,7 +88,7 @@ def _run(
 ) -> Iterator[Result]:
     items = [{"lines": pickle.dumps(block)} for block in blocks]
     dataset = ray.data.from_items(items, override_num_blocks=len(items)).map(
-        Worker,  # type: ignore[arg-type]
+        Worker,
         fn_constructor_args=[assignment],
         compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=workers, max_size=workers),
         num_cpus=cpus,
@@ -100,9 +99,17 @@ def _run(
             yield from pickle.loads(results)
 
 
+def _cause(error: ray.exceptions.RayError) -> str:
+    """What went wrong, without the worker's traceback."""
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return str(error.cause)
+    return str(error).strip().rpartition("\n")[2]
+
+
 def _divide_cluster(threads: int | None) -> tuple[int, int]:
     """How many workers fit, and the CPUs of each: by default, all of the smallest machine's."""
-    machines = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    machines = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
     if not any(machines):
         raise NibbleError("The Ray cluster has no CPUs for workers. Add a machine to it.")
     cpus = threads or min(filter(None, machines))

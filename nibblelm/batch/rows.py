@@ -6,7 +6,7 @@ apart from the rest, in any process.
 
 import hashlib
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -46,7 +46,7 @@ class Settings:
 
 def answer_lines(
     model: Model, lines: Iterable[Line], settings: Settings, batch_size: int = BATCH_SIZE
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """One result for each line, in order. A bad row's holds an error, and the rest go on."""
     started: deque[tuple[Line, Any]] = deque()  # with their ids
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nibblelm.batch.source import Line, Source
     from nibblelm.runtime.model import Model
 
-    Answer = Callable[[Iterable[Line], Settings, int], Iterator[Result]]
+    Answer = Callable[[Iterable[Line], Settings, int], Generator[Result, None, None]]
 
 EXAMPLES = """\
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl
@@ -79,12 +79,12 @@ def run(args: Namespace) -> None:
             if results.rows:
                 print(f"Resuming after {results.rows:,} rows.", file=sys.stderr)
             lines = islice(read_lines(source.path), results.rows, end)
-            answers = answer(lines, settings, args.batch_size)
             progress = silent if results.file.isatty() else bars  # a bar would overwrite rows
-            for _ in progress(max(end - results.rows, 0), "Answering"):
-                if (result := next(answers, None)) is None:
-                    raise NibbleError(f"{args.file} was cut short while it was being read.")
-                results.write(result)
+            with closing(answer(lines, settings, args.batch_size)) as answers:
+                for _ in progress(max(end - results.rows, 0), "Answering"):
+                    if (result := next(answers, None)) is None:
+                        raise NibbleError(f"{args.file} was cut short while it was being read.")
+                    results.write(result)
     if results.failed:
         raise NibbleError(
             f"{results.failed:,} of {results.rows:,} rows failed, and have an error in place of "

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,14 @@ cluster = ray.init(
 )
 print(cluster.address_info["gcs_address"], flush=True)
 sys.stdin.read()
+"""
+BROKEN_JOB = """
+import pathlib, sys
+from nibblelm.batch import cluster, rows, source
+with cluster.connected(sys.argv[1]):
+    from nibblelm.batch.ray_job import answer_on_ray
+    lines = [source.Line(0, 1, "{}")]
+    list(answer_on_ray(pathlib.Path(sys.argv[2]), {"threads": 1}, lines, rows.Settings(), 1))
 """
 OPTIONS = ("--max-new-tokens", 24, "--temperature", 1, "--seed", 5, "--threads", 1)
 
@@ -128,6 +137,23 @@ def test_a_run_begun_in_one_process_is_resumed_on_ray(batch, cluster, expected, 
     )
     assert output.read_text(encoding="utf-8").startswith(begun)
     assert said(output.read_text(encoding="utf-8")) == expected[:80], err
+
+
+@pytest.mark.slow
+def test_sigterm_ends_the_job_as_it_does_one_process(batch, cluster):
+    process = batch("--ray", cluster.address, "--batch-size", 1)
+    os.read(process.stdout.fileno(), 1)
+    process.terminate()
+    status, _, err = finish(process)
+    assert (status, err.splitlines()[1:]) == (1, ["nibblelm: interrupted"]), err
+
+
+@pytest.mark.slow
+def test_a_worker_s_failure_is_named_and_not_retried(cluster, environment, tmp_path):
+    (tmp_path / "broken.pte").write_text("no artifact")
+    command = [sys.executable, "-c", BROKEN_JOB, cluster.address, tmp_path / "broken.pte"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert re.search("NibbleError: The Ray job failed: .*broken.pte", done.stderr), done.stderr
 
 
 def test_a_worker_that_fits_nowhere_is_refused(batch, cluster):
