@@ -78,7 +78,7 @@ class Job:
 
     def _hand_over(self, *news: list[Update] | ApiError | None) -> None:
         for item in news:
-            if not self._loop.is_closed():  # as it is after a forced exit
+            if not self._loop.is_closed():  # a cancelled job may outlive its loop
                 self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
 
 

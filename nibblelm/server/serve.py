@@ -4,6 +4,7 @@ import signal
 import socket
 from collections.abc import Callable
 from ipaddress import ip_address
+from types import FrameType
 
 import uvicorn
 
@@ -37,9 +38,17 @@ def serve(
     """Until SIGTERM or Ctrl-C, and then until the replies in hand have ended."""
     with Driver(model) as driver:
         app = create_app(model, driver, settings, is_local(listener))
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))
-        # Once it has stopped, uvicorn raises the signal again, for the handler that it found.
-        for stop in (signal.SIGINT, signal.SIGTERM):
+        server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))
+        for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn would take them only once it runs
             signal.signal(stop, server.handle_exit)
         on_ready()
         server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second Ctrl-C hangs up. uvicorn's own would log a traceback for each request."""
+        if self.should_exit and sig == signal.SIGINT:
+            for connection in list(self.server_state.connections):
+                connection.loop.call_soon_threadsafe(connection.transport.abort)
+        self.should_exit = True

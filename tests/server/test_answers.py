@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -135,11 +136,13 @@ def test_reasoning_comes_apart(chat, twin):
 
 
 def test_response_formats(client, chat):
-    class Verdict(openai.BaseModel):
+    class Verdict(pydantic.BaseModel):
         sound: bool
 
-    parsed = client.chat.completions.parse(model="any", messages=HELLO, response_format=Verdict)
-    assert isinstance(parsed.choices[0].message.parsed, Verdict)
+    parsed = client.chat.completions.parse(
+        model="any", messages=HELLO, response_format=Verdict, n=8
+    )
+    assert all(isinstance(choice.message.parsed, Verdict) for choice in parsed.choices)
     assert text_of(chat(response_format={"type": "json_object"})).startswith("{")
     assert text_of(chat(response_format={"type": "text"})) == text_of(chat())
 

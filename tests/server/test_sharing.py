@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -51,6 +53,21 @@ def test_sigterm_lets_a_running_reply_finish(tiny_artifact):
         server.wait_for_sequences(2)
         server.process.terminate()
         assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 3000
+        server.process.wait(60)
+
+
+@pytest.mark.real_model
+def test_a_second_interrupt_cuts_replies_off_without_a_traceback(tiny_artifact):
+    with (
+        serving(tiny_artifact, "--threads", 1) as server,
+        closing(server.send(CHAT, ENDLESS)) as it,
+    ):
+        server.wait_for_sequences(128)
+        for _ in range(2):
+            server.process.send_signal(signal.SIGINT)
+            time.sleep(0.3)  # or the two could merge
+        with pytest.raises(ConnectionError):
+            it.getresponse()
         server.process.wait(60)
 
 
