@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 REFUSED = {
-    "--gui": "run `nibblelm server`, which any OpenAI-compatible chat page can use",
+    "--gui": "run `nibblelm server`, and open the address that it prints",
     "--chat": "use the command `nibblelm chat`",
     "--dso-path": "export a .pt2, and give --aoti-package-path",
     "--output-dso-path": "use --output-aoti-package-path",
