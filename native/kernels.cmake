@@ -4,6 +4,7 @@ find_package(Threads REQUIRED)
 
 add_library(nibblelm_kernels STATIC
   ${CMAKE_CURRENT_LIST_DIR}/kernels/attention.cpp
+  ${CMAKE_CURRENT_LIST_DIR}/kernels/cache_writer.cpp
   ${CMAKE_CURRENT_LIST_DIR}/kernels/linear.cpp
   ${CMAKE_CURRENT_LIST_DIR}/kernels/sample.cpp
   ${CMAKE_CURRENT_LIST_DIR}/kernels/thread_pool.cpp

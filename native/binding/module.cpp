@@ -57,6 +57,10 @@ nb::object call_fused_operator(const std::string& name, const nb::tuple& argumen
                        arguments, executor);
 }
 
+int64_t layer_bytes(int kv_heads, int head_dim, bool int8) {
+  return cache_layer_bytes(kv_heads, head_dim, int8 ? CacheType::kInt8 : CacheType::kFp16);
+}
+
 std::vector<std::string> supported_kernels() {
   std::vector<std::string> names;
   for (const Tiles* tiles : supported_tiles()) names.push_back(tiles->name);
@@ -80,7 +84,7 @@ NB_MODULE(_native, module) {
            "cache"_a.noconvert(), "logits"_a.noconvert());
 
   module.attr("PAGE_TOKENS") = kPageTokens;
-  module.def("cache_layer_bytes", cache_layer_bytes, "kv_heads"_a, "head_dim"_a);
+  module.def("cache_layer_bytes", layer_bytes, "kv_heads"_a, "head_dim"_a, "int8"_a = false);
   module.def("sample", sample_row, "logits"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
              "uniform"_a);
   module.def("supported_kernels", supported_kernels);

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
+
+#include "kernels/cache_writer.h"
 
 namespace nibble {
 namespace {
@@ -50,7 +51,7 @@ class AttentionKernel {
         working_(executor.working.take<float>(executor.pool.size() * working_size_)) {}
 
   void run() {
-    write_tokens();
+    write_tokens(executor_, a_, queries_);
     const std::vector<QueryTile> tiles = query_tiles();
     const bool few = static_cast<int>(tiles.size()) < 4 * executor_.pool.size();
     if (few && tiles.front().spans() > 1) {
@@ -64,9 +65,6 @@ class AttentionKernel {
   float* queries(int kv_head, int token) const {
     return queries_ + (int64_t{kv_head} * a_.tokens + token) * group_ * stride_;
   }
-  const int32_t* pages(int token) const {
-    return a_.page_table + a_.sequences[token] * a_.table_width;
-  }
   int first_seen(int token) const {
     return a_.window ? std::max(0, a_.positions[token] + 1 - a_.window) : 0;
   }
@@ -76,58 +74,6 @@ class AttentionKernel {
   float* scores_of(int thread) const { return working_ + thread * working_size_; }
   Partial partial_of(int thread, int which) const {
     return partial_at(scores_of(thread) + tile_queries_ * kSpanTokens + which * partial_size_);
-  }
-
-  // Copies one head of one token, normalized if it has a `gain` and turned by RoPE if `turn`, and
-  // zeroes the padding.
-  void read_head(int token, int head, const float* gain, bool turn, float* __restrict out) const {
-    const int dim = a_.head_dim, half = dim / 2;
-    const float* x = a_.qkv + (int64_t{token} * (a_.heads + 2 * a_.kv_heads) + head) * dim;
-    float normalized[kMaxHeadDim];
-    if (gain) {
-      const float squares = std::inner_product(x, x + dim, x, 0.0f);
-      const float inverse = 1 / std::sqrt(squares / dim + a_.norm_eps);
-      for (int i = 0; i < dim; ++i) normalized[i] = x[i] * inverse * gain[i];
-      x = normalized;
-    }
-    if (turn && a_.rope) {
-      const float* cos = a_.rope + int64_t{token} * dim;
-      const float* sin = cos + half;
-      for (int i = 0; i < half; ++i) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
-      for (int i = 0; i < half; ++i) out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
-    } else {
-      std::copy_n(x, dim, out);
-    }
-    std::fill(out + dim, out + stride_, 0.0f);
-  }
-
-  void write_token(int token, int kv_head) const {
-    for (int member = 0; member < group_; ++member) {
-      read_head(token, kv_head * group_ + member, a_.q_gain, true,
-                queries(kv_head, token) + member * stride_);
-    }
-    const int page = pages(token)[a_.positions[token] / kPageTokens];
-    const int slot = a_.positions[token] % kPageTokens;
-    float head[kMaxHeadDim];
-    Half key[kMaxHeadDim];
-
-    read_head(token, a_.heads + kv_head, a_.k_gain, true, head);
-    tiles_.to_halves(head, stride_, key);
-    Half* column = a_.cache.keys(page, kv_head) + slot;
-    for (int i = 0; i < a_.head_dim; ++i) column[i * kPageTokens] = key[i];
-
-    read_head(token, a_.heads + a_.kv_heads + kv_head, nullptr, false, head);
-    tiles_.to_halves(head, stride_, a_.cache.values(page, kv_head) + slot * stride_);
-  }
-
-  void write_tokens() const {
-    const int runs = ceil_div(a_.tokens, kPageTokens);
-    executor_.pool.run(a_.kv_heads * runs, [&](int task, int) {
-      const int first = task % runs * kPageTokens;
-      for (int token = first; token < std::min(a_.tokens, first + kPageTokens); ++token) {
-        write_token(token, task / runs);
-      }
-    });
   }
 
   std::vector<QueryTile> query_tiles() const {
@@ -146,35 +92,67 @@ class AttentionKernel {
     return tiles;
   }
 
-  void attend_span(const QueryTile& tile, int span, float* scores, const Partial& out) const {
-    const int first = tile.span_start(span);
-    const int count = std::min(kSpanTokens, tile.end - first);
-    const int width = round_up(count, kPageTokens);
-    const int rows = tile.tokens * group_;
-    const int32_t* page = pages(tile.first_token) + first / kPageTokens;
-
-    std::fill_n(scores, rows * width, 0.0f);
-    for (int at = 0; at < count; at += kPageTokens) {
-      tiles_.multiply_halves({queries(tile.kv_head, tile.first_token), stride_,
-                              a_.cache.keys(page[at / kPageTokens], tile.kv_head), kPageTokens,
-                              scores + at, width, rows, kPageTokens, a_.head_dim});
+  // sums += left * a page's keys or values, while those that are read `next` are fetched.
+  void multiply(const float* left, int left_stride, const uint8_t* right, const uint8_t* next,
+                float* sums, int sums_stride, int rows, int columns, int depth) const {
+    if (a_.cache.type == CacheType::kInt8) {
+      tiles_.multiply_bytes({left, left_stride, reinterpret_cast<const int8_t*>(right), columns,
+                             sums, sums_stride, rows, columns, depth, next - right});
+    } else {
+      tiles_.multiply_halves({left, left_stride, reinterpret_cast<const Half*>(right), columns,
+                              sums, sums_stride, rows, columns, depth, next - right});
     }
-    for (int row = 0; row < rows; ++row) {
-      float* weights = scores + row * width;
+  }
+
+  // Each position of an int8 page has a scale, which goes into its column of the scores.
+  void apply_scales(uint8_t* codes, uint8_t* next, float* scores, int rows, int width) const {
+    if (a_.cache.type != CacheType::kInt8) return;
+    for (int at : {0, kPageTokens / 2}) __builtin_prefetch(a_.cache.scales(next) + at);
+    const float* __restrict scales = a_.cache.scales(codes);
+    for (; rows > 0; --rows, scores += width) {
+      for (int i = 0; i < kPageTokens; ++i) scores[i] *= scales[i];
+    }
+  }
+
+  // Turns a span's scores into weights.
+  void softmax(const QueryTile& tile, int first, int count, float* scores,
+               const Partial& out) const {
+    const int width = round_up(count, kPageTokens);
+    for (int row = 0; row < tile.tokens * group_; ++row, scores += width) {
       const int token = tile.first_token + row / group_;
       const int begin = std::clamp(first_seen(token) - first, 0, count);
       const int end = std::clamp(a_.positions[token] + 1 - first, 0, count);
-      std::fill_n(weights, begin, kMasked);
-      std::fill(weights + end, weights + width, kMasked);
-      out.maxima[row] = tiles_.maximum(weights, width);
+      std::fill_n(scores, begin, kMasked);
+      std::fill(scores + end, scores + width, kMasked);
+      out.maxima[row] = tiles_.maximum(scores, width);
       const float shift = begin < end ? out.maxima[row] : 0.0f;
-      out.totals[row] = tiles_.exponentiate(weights, width, shift, a_.scale, weights);
+      out.totals[row] = tiles_.exponentiate(scores, width, shift, a_.scale, scores);
     }
+  }
+
+  void attend_span(const QueryTile& tile, int span, float* scores, const Partial& out) const {
+    const int first = tile.span_start(span), count = std::min(kSpanTokens, tile.end - first);
+    const int width = round_up(count, kPageTokens), rows = tile.tokens * group_;
+    const int32_t* pages = a_.pages(tile.first_token) + first / kPageTokens;
+    const auto keys = [&](int at) { return a_.cache.keys(pages[at / kPageTokens], tile.kv_head); };
+    const auto values = [&](int at) {
+      return a_.cache.values(pages[at / kPageTokens], tile.kv_head);
+    };
+
+    std::fill_n(scores, rows * width, 0.0f);
+    for (int at = 0, after = kPageTokens; at < count; at = after, after += kPageTokens) {
+      uint8_t* next = after < count ? keys(after) : values(0);
+      multiply(queries(tile.kv_head, tile.first_token), stride_, keys(at), next, scores + at, width,
+               rows, kPageTokens, stride_);
+      apply_scales(keys(at), next, scores + at, rows, width);
+    }
+    softmax(tile, first, count, scores, out);
     std::fill_n(out.sums, rows * stride_, 0.0f);
-    for (int at = 0; at < count; at += kPageTokens) {
-      tiles_.multiply_halves({scores + at, width,
-                              a_.cache.values(page[at / kPageTokens], tile.kv_head), stride_,
-                              out.sums, stride_, rows, stride_, std::min(kPageTokens, count - at)});
+    for (int at = 0, after = kPageTokens; at < count; at = after, after += kPageTokens) {
+      uint8_t* next = after < count ? values(after) : keys(first + after < tile.end ? after : at);
+      apply_scales(values(at), next, scores + at, rows, width);
+      multiply(scores + at, width, values(at), next, out.sums, stride_, rows, stride_,
+               std::min(kPageTokens, count - at));
     }
   }
 

@@ -23,6 +23,8 @@ struct Attention {
   const float *q_gain, *k_gain;  // [head_dim], for an RMSNorm of each head before RoPE; or null
   float norm_eps;
   float* output;  // [tokens, heads * head_dim]
+
+  const int32_t* pages(int token) const { return page_table + sequences[token] * table_width; }
 };
 
 // Writes every token's key and value to the cache, then attends.

@@ -20,10 +20,13 @@ struct Epilogue {
   int width;
 };
 
+// Of an unpacked product, whose sums must stay in the L1 cache.
+inline constexpr int kLongestRun = 128;
+
 // One panel of a matrix times a run of tokens.
 struct PanelProduct {
   const Matrix& matrix;
-  const void* inputs;  // [all tokens, columns]: Blocks for a quantized matrix, otherwise floats
+  const void* inputs;  // the run's [tokens, columns]: Blocks for a quantized matrix, or floats
   const Epilogue& epilogue;
   int panel;
   int first_token;
@@ -39,7 +42,8 @@ struct FloatProduct {
   ptrdiff_t right_stride;
   float* sums;
   ptrdiff_t sums_stride;
-  int rows, columns, depth;
+  int rows, columns, depth;  // depth is at least 1
+  ptrdiff_t ahead = 0;       // bytes from `right` to what is read next, which is fetched meanwhile
 };
 
 inline constexpr int kWidestVector = 16;
@@ -47,9 +51,14 @@ inline constexpr int kWidestVector = 16;
 struct Tiles {
   const char* name;
   void (*rms_norm)(const float* x, const float* gain, float eps, int count, float* out);
-  void (*quantize)(const float* x, int blocks, Block* out);
+  void (*quantize)(const float* x, int blocks, Block* out, ptrdiff_t stride);
   void (*multiply_panel)(const PanelProduct&);
+  // The same for one token and a quantized matrix, with a second panel computed beside the first.
+  void (*multiply_pair)(const PanelProduct&, int partner);
+  // The same for int4 and many tokens, with inputs as [blocks, tokens]. Null where it does not pay.
+  void (*multiply_unpacked)(const PanelProduct&);
   void (*multiply_halves)(const FloatProduct<Half>&);
+  void (*multiply_bytes)(const FloatProduct<int8_t>&);
   void (*multiply_floats)(const FloatProduct<float>&);
   // sums = left * right', with right as [columns, depth]. Up to 3 columns past the last are spoilt.
   void (*dot_rows)(const FloatProduct<float>&);

@@ -111,8 +111,11 @@ void attention_v1(Arguments& arguments, Executor& executor) {
   const int tokens = Reader::in_range("the token count", qkv.sizes[0], 0, kMaxTokens);
   const float* rope = in.optional_array<float>("rope", {tokens, head_dim}).data;
 
-  const int64_t layer_bytes = cache_layer_bytes(kv_heads, head_dim);
-  const auto cache = in.array<uint8_t>("cache", {kAny, kAny, layer_bytes});
+  const auto cache = in.array<uint8_t>("cache", {kAny, kAny, kAny});
+  const int64_t layer_bytes = cache.sizes[2];
+  const bool int8 = layer_bytes == cache_layer_bytes(kv_heads, head_dim, CacheType::kInt8);
+  require(int8 || layer_bytes == cache_layer_bytes(kv_heads, head_dim), "cache",
+          "has the wrong shape");
   const int layer = in.integer("layer", 0, cache.sizes[1] - 1);
   const auto table = in.array<int32_t>("page_table", {kAny, kAny});
   Reader::in_range("the sequence count", table.sizes[0], 0, kMaxTokens);
@@ -128,7 +131,7 @@ void attention_v1(Arguments& arguments, Executor& executor) {
   float* out = arguments.output({tokens, heads * head_dim});
   if (tokens == 0) return;
   const LayerCache layer_cache{cache.data + layer * layer_bytes, cache.sizes[1] * layer_bytes,
-                               head_dim};
+                               head_dim, int8 ? CacheType::kInt8 : CacheType::kFp16};
   attend(executor, {tokens, heads, kv_heads, head_dim, qkv.data, rope, positions.values.data(),
                     sequences.values.data(), pages.data(), table.sizes[1], layer_cache, scale,
                     window, q_gain, k_gain, eps, out});

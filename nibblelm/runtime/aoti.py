@@ -65,7 +65,7 @@ class AotiProgram:
         self._vocab_size = artifact.manifest.vocab_size
 
     def allocate_cache(self, pages: int) -> None:
-        self._cache = reserve((pages, *self._page_shape), np.uint8)
+        self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]

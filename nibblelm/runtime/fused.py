@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import mmap
 import os
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +25,7 @@ class FusedProgram:
     fixed_cache = False
     last_row_only = False
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int, int8_cache: bool = False) -> None:
         manifest = artifact.manifest
         self._path = artifact.path
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
@@ -37,7 +39,7 @@ class FusedProgram:
         if len(set(manifest.cache)) != 1:
             raise damaged(self._path, "its layers do not share one shape of cache")
         layer = manifest.cache[0]
-        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim)
+        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, int8_cache)
         self._page_shape = (len(manifest.cache), layer_bytes)
 
         self.kernels = self._program.kernels
@@ -47,7 +49,7 @@ class FusedProgram:
         self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
 
     def allocate_cache(self, pages: int) -> None:
-        self._cache = reserve((pages, *self._page_shape), np.uint8)
+        self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)
 
     def copy_page(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
@@ -64,7 +66,7 @@ class FusedProgram:
         return self._logits[: len(step.logit_rows)]
 
 
-def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+def reserve(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> NDArray[Any]:
     """An array straight from the system, so that it takes memory only where it is written."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
@@ -73,4 +75,7 @@ def reserve(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         raise NibbleError(
             f"The system refused to reserve {size / 1e9:,.1f} GB. Ask for a smaller context."
         ) from None
+    if huge_pages and sys.platform == "linux":
+        with suppress(OSError):  # a kernel may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, dtype).reshape(shape)

@@ -71,8 +71,10 @@ Floats run_linear(Executor& executor, int seed, int chunk) {
   Random random(seed);
   const auto encoding = static_cast<Encoding>(seed % 5);
   const bool extreme = seed < 5, swiglu = random.between(0, 1);
-  const int tokens = 1 + (seed / 5 + 6) % 13, group_size = kBlockColumns << random.between(0, 2);
-  const int inputs = random.between(1, 300), outputs = random.between(1, 70);
+  // Past 12 tokens, int4 is unpacked ahead, and past kLongestRun it takes several runs.
+  const int tokens = seed == 10 ? kLongestRun + 3 : 1 + (seed / 5 * 7 + 14) % 20;
+  const int group_size = kBlockColumns << random.between(0, 2);
+  const int inputs = random.between(1, 300), outputs = random.between(1, 170);
   const int columns = round_up(inputs, group_size);
   const int panels = ceil_div(outputs, swiglu ? kPanelRows / 2 : kPanelRows);
 
@@ -101,9 +103,17 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
   const int past = random.between(0, seed % 6 == 0 ? 600 : 40);
   const int pages = ceil_div(past + tokens, kPageTokens), width = (heads + 2 * kv_heads) * head_dim;
 
-  const int64_t page_bytes = cache_layer_bytes(kv_heads, head_dim);
-  std::vector<Half> cache(pages * page_bytes / sizeof(Half));
-  for (Half& value : cache) value = to_half(random.real(1));
+  const CacheType type = seed % 7 < 2 ? CacheType::kInt8 : CacheType::kFp16;
+  const int64_t page_bytes = cache_layer_bytes(kv_heads, head_dim, type);
+  std::vector<Half> memory(pages * page_bytes / sizeof(Half));
+  for (Half& value : memory) value = to_half(random.real(1));
+  const LayerCache cache{reinterpret_cast<uint8_t*>(memory.data()), page_bytes, head_dim, type};
+  for (int i = 0; type == CacheType::kInt8 && i < pages * kv_heads; ++i) {
+    const int page = i / kv_heads, head = i % kv_heads;
+    for (uint8_t* codes : {cache.keys(page, head), cache.values(page, head)}) {
+      std::generate_n(cache.scales(codes), kPageTokens, [&] { return random.real(0.01f); });
+    }
+  }
   std::vector<int32_t> table(pages), positions(tokens), sequences(tokens);
   for (int page = 0; page < pages; ++page) table[page] = pages - 1 - page;
   for (int token = 0; token < tokens; ++token) positions[token] = past + token;
@@ -115,23 +125,10 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
 
   Floats y(tokens * heads * head_dim);
   for (int at = 0; at < tokens; at += chunk) {
-    attend(executor, {std::min(chunk, tokens - at),
-                      heads,
-                      kv_heads,
-                      head_dim,
-                      &qkv[at * width],
-                      &rope[at * head_dim],
-                      &positions[at],
-                      &sequences[at],
-                      table.data(),
-                      pages,
-                      {reinterpret_cast<uint8_t*>(cache.data()), page_bytes, head_dim},
-                      0.5f,
-                      window,
-                      normalized ? &gains[0] : nullptr,
-                      normalized ? &gains[head_dim] : nullptr,
-                      1e-5f,
-                      &y[at * heads * head_dim]});
+    attend(executor, {std::min(chunk, tokens - at), heads, kv_heads, head_dim, &qkv[at * width],
+                      &rope[at * head_dim], &positions[at], &sequences[at], table.data(), pages,
+                      cache, 0.5f, window, normalized ? &gains[0] : nullptr,
+                      normalized ? &gains[head_dim] : nullptr, 1e-5f, &y[at * heads * head_dim]});
   }
   return y;
 }
@@ -171,7 +168,7 @@ Floats run_quantize(Executor& executor, int seed, int) {
   const float bound = seed == 0 ? 0 : std::ldexp(1.0f, random.between(-125, 100));
   Floats x = random.reals(blocks.size() * kBlockColumns, bound), y;
   if (seed % 10 == 1) x[random.between(0, kBlockColumns - 1)] = std::nanf("");
-  executor.tiles.quantize(x.data(), blocks.size(), blocks.data());
+  executor.tiles.quantize(x.data(), blocks.size(), blocks.data(), 1);
   for (const Block& block : blocks) {
     y.push_back(block.scale);
     if (std::isnan(block.scale)) continue;  // its codes mean nothing
@@ -230,7 +227,7 @@ bool identical(const Floats& a, const Floats& b) {
 }
 
 int count_differences(const char* name) {
-  constexpr int kAllTokens = 64;
+  constexpr int kAllTokens = 256;
   Executor portable(1, "portable"), executor(1, name), threaded(2, name);
   int differences = 0;
   for (const Case& c : kCases) {

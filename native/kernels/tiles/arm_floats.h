@@ -17,6 +17,10 @@ struct ArmFloats : Vectors<4> {
     return vcvt_f32_f16(load<float16x4_t>(x));
   }
 
+  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
+    return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(x)))));
+  }
+
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) { store(out, vcvt_f16_f32(x)); }
 
   // Left to itself, clang adds the codes up one at a time.

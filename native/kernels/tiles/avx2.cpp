@@ -6,6 +6,7 @@ namespace {
 
 struct Avx2 : Ymm {
   static constexpr int kTileTokens = 4, kTileWidth = 2;
+  static constexpr bool kUnpacks = true;
 
   static NIBBLE_INLINE __m256i quad_of(const Block& x, int quad) {
     return _mm256_set1_epi32(load<int32_t>(x.codes + 4 * quad));
@@ -22,25 +23,36 @@ struct Avx2 : Ymm {
     return sum;
   }
 
+  static NIBBLE_INLINE __m256i nibbles_of(const uint8_t* codes, int quad) {
+    return (__m256i)(load<Ints>(codes + quad / 2 * kQuadBytes) >> (quad % 2 * 4) & 0x0f0f0f0f);
+  }
+
+  static NIBBLE_INLINE void unpack(const uint8_t* codes, uint8_t* __restrict out) {
+    NIBBLE_UNROLL
+    for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
+      NIBBLE_UNROLL
+      for (int at = 0; at < kQuadBytes; at += sizeof(Ints)) {
+        store(out + quad * kQuadBytes + at, nibbles_of(codes + at, quad));
+      }
+    }
+  }
+
   // A whole block adds up in int16, since 16 * 15 * 127 < 2^15.
-  template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Ints (&dots)[Tokens][Width]) {
+  template <int Tokens, int Width, class Nibbles>
+  static NIBBLE_INLINE void dot_nibbles(const Nibbles& nibbles, const Block* x, ptrdiff_t stride,
+                                        Ints (&dots)[Tokens][Width]) {
     __m256i pairs[Tokens][Width] = {};
     NIBBLE_UNROLL
     for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
-      __m256i weights[Width];
+      __m256i inputs[Tokens];
+      NIBBLE_UNROLL
+      for (int t = 0; t < Tokens; ++t) inputs[t] = quad_of(x[t * stride], quad);
       NIBBLE_UNROLL
       for (int v = 0; v < Width; ++v) {
-        const auto bytes = load<Ints>(codes + quad / 2 * kQuadBytes + v * sizeof(Ints));
-        weights[v] = (__m256i)(bytes >> (quad % 2 * 4) & 0x0f0f0f0f);
-      }
-      NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
-        const __m256i inputs = quad_of(x[t * stride], quad);
+        const __m256i weights = nibbles(quad, v * sizeof(Ints));
         NIBBLE_UNROLL
-        for (int v = 0; v < Width; ++v) {
-          const __m256i products = _mm256_maddubs_epi16(weights[v], inputs);
+        for (int t = 0; t < Tokens; ++t) {
+          const __m256i products = _mm256_maddubs_epi16(weights, inputs[t]);
           pairs[t][v] = pinned(quad == 0 ? products : _mm256_add_epi16(pairs[t][v], products));
         }
       }
@@ -50,6 +62,20 @@ struct Avx2 : Ymm {
       NIBBLE_UNROLL
       for (int v = 0; v < Width; ++v) dots[t][v] = widen(pairs[t][v]) + x[t * stride].offset;
     }
+  }
+
+  template <class Dots>
+  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                     Dots& dots) {
+    dot_nibbles([&](int quad, int at) { return nibbles_of(codes + at, quad); }, x, stride, dots);
+  }
+
+  template <class Dots>
+  static NIBBLE_INLINE void dot_unpacked(const uint8_t* codes, const Block* x, Dots& dots) {
+    const auto nibbles = [&](int quad, int at) {
+      return load<__m256i>(codes + quad * kQuadBytes + at);
+    };
+    dot_nibbles(nibbles, x, 1, dots);
   }
 
   // The multiply takes one unsigned operand, so each weight's sign moves onto its input.

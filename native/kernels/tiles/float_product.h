@@ -21,15 +21,15 @@ NIBBLE_INLINE void float_tile(const FloatProduct<Element>& p, int row, int colum
       sums[r][v] = load<Floats>(out + r * p.sums_stride + v * Isa::kLanes);
     }
   }
+  if (p.depth < 1) __builtin_unreachable();  // or the sums take a detour over the stack
   for (int k = 0; k < p.depth; ++k, right += p.right_stride) {
-    Floats values[Width];
+    prefetch<Width * Isa::kLanes * sizeof(Element)>(reinterpret_cast<const char*>(right) + p.ahead);
+    // The longer side goes outermost, so that only the shorter has to stay in registers.
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) values[v] = load_floats<Isa>(right + v * Isa::kLanes);
-    NIBBLE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
+    for (int i = 0; i < Rows * Width; ++i) {
+      const int r = Rows < Width ? i % Rows : i / Width, v = Rows < Width ? i / Rows : i % Width;
       const auto factor = splat<Floats>(left[r * p.left_stride + k]);
-      NIBBLE_UNROLL
-      for (int v = 0; v < Width; ++v) sums[r][v] = Isa::fma(values[v], factor, sums[r][v]);
+      sums[r][v] = Isa::fma(load_floats<Isa>(right + v * Isa::kLanes), factor, sums[r][v]);
     }
   }
   NIBBLE_UNROLL

@@ -6,21 +6,29 @@
 //   fma, load_halves, store_halves
 //   dot_int4, dot_int8        (codes, x, stride, Ints (&dots)[Tokens][Width]): for one block, the
 //                             exact product of each vector of rows with each x[token * stride]
+//   kUnpacks                  if true, unpack(codes, out) spreads a block's nibbles into bytes, and
+//                             dot_unpacked(out, x, dots) is dot_int4 for all its rows and x[token]
 #pragma once
 
 #include "kernels/tiles/panel_product.h"
 #include "kernels/tiles/row_dots.h"
 #include "kernels/tiles/rows.h"
+#include "kernels/tiles/unpacked_product.h"
 
 namespace nibble {
 
 template <class Isa>
 constexpr Tiles make_tiles(const char* name) {
+  decltype(Tiles::multiply_unpacked) unpacked = nullptr;
+  if constexpr (Isa::kUnpacks) unpacked = multiply_unpacked<Isa>;
   return {name,
           rms_norm<Isa>,
           quantize<Isa>,
           multiply_panel<Isa>,
+          multiply_pair<Isa>,
+          unpacked,
           multiply_floats<Isa, Half>,
+          multiply_floats<Isa, int8_t>,
           multiply_floats<Isa, float>,
           dot_rows<Isa>,
           to_halves<Isa>,

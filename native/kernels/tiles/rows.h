@@ -20,20 +20,11 @@ void rms_norm(const float* x, const float* gain, float eps, int count, float* __
   for (i = 0; i < count; ++i) out[i] = x[i] * inverse * gain[i];
 }
 
-// Plain loops, which compilers vectorize well for each instruction set.
 template <class Isa>
-void quantize(const float* __restrict x, int blocks, Block* __restrict out) {
-  for (; blocks > 0; --blocks, x += kBlockColumns, ++out) {
-    // Magnitudes compare as integers, which also carries a NaN through to the scale.
-    int32_t largest_bits = 0;
-    for (int i = 0; i < kBlockColumns; ++i) {
-      const int32_t magnitude = bit_cast<int32_t>(x[i]) & 0x7fffffff;
-      largest_bits = magnitude > largest_bits ? magnitude : largest_bits;
-    }
-    const float largest = bit_cast<float>(largest_bits);
-    const float inverse = largest > 0x1p-120f ? 127 / largest : 0;
-
-    out->offset = -8 * Isa::round_block(x, inverse, out->codes);
+void quantize(const float* __restrict x, int blocks, Block* __restrict out, ptrdiff_t stride) {
+  for (; blocks > 0; --blocks, x += kBlockColumns, out += stride) {
+    const float largest = largest_magnitude(x, kBlockColumns);
+    out->offset = -8 * Isa::round_block(x, int8_factor(largest), out->codes);
     out->scale = largest / 127;
   }
 }

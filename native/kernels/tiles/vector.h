@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/rounding.h"
 #include "kernels/tiles.h"
 
 // Tiles keep arrays of vectors in registers, which takes loops unrolled and helpers inlined.
@@ -13,21 +14,30 @@
 
 namespace nibble {
 
-// Adding this to a small float rounds it to an integer, which the sum's low bits then hold.
-inline constexpr float kRounder = 0x1.8p23f;
+// How far ahead of the sums the weights are requested from memory.
+inline constexpr int kPrefetchBytes = 2048;
 
 template <int Lanes>
 struct Vectors {
   static constexpr int kLanes = Lanes;
+  static constexpr bool kUnpacks = false;
   typedef float Floats __attribute__((vector_size(4 * Lanes)));
   typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
+
+  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
+    int32_t values[Lanes];
+    for (int lane = 0; lane < Lanes; ++lane) values[lane] = x[lane];
+    Ints vector;
+    std::memcpy(&vector, values, sizeof vector);
+    return vector;
+  }
 
   // Rounds a block of x * inverse to codes, and returns their sum.
   static NIBBLE_INLINE int32_t round_block(const float* x, float inverse, int8_t* codes) {
     int32_t sum = 0;
     for (int i = 0; i < kBlockColumns; ++i) {
-      codes[i] = static_cast<int8_t>(bit_cast<uint32_t>(x[i] * inverse + kRounder));
+      codes[i] = round_to_int8(x[i] * inverse);
       sum += codes[i];
     }
     return sum;
@@ -46,6 +56,12 @@ static NIBBLE_INLINE void store(void* address, Vector vector) {
   std::memcpy(address, &vector, sizeof vector);
 }
 
+template <int Bytes>
+static NIBBLE_INLINE void prefetch(const void* address) {
+  NIBBLE_UNROLL
+  for (int at = 0; at < Bytes; at += 64) __builtin_prefetch(static_cast<const char*>(address) + at);
+}
+
 template <class Vector, class Scalar>
 static NIBBLE_INLINE Vector splat(Scalar value) {
   return value - Vector{};
@@ -59,6 +75,8 @@ NIBBLE_INLINE typename Isa::Floats load_floats(const Element* address) {
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
     const auto shorts = load<typename Isa::Shorts>(address);
     return (Floats)(__builtin_convertvector(shorts, typename Isa::Ints) << 16);
+  } else if constexpr (std::is_same_v<Element, int8_t>) {
+    return __builtin_convertvector(Isa::load_bytes(address), Floats);
   } else {
     return load<Floats>(address);
   }

@@ -17,6 +17,10 @@ struct Ymm : Vectors<8> {
     return _mm256_cvtph_ps(load<__m128i>(x));
   }
 
+  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
+    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(x)));
+  }
+
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) {
     store(out, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }

@@ -1,0 +1,117 @@
+#include "kernels/cache_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/rounding.h"
+
+namespace nibble {
+namespace {
+
+// Keys have a few huge channels, which would set the scale of their int8 codes. This orthogonal
+// (Walsh-Hadamard) transform spreads them out, and leaves scores as they are if queries get it too.
+void spread(float* x, int count) {
+  const int size = count & -count;  // the largest power of two that divides it
+  for (int step = 1; step < size; step *= 2) {
+    for (float* pair = x; pair < x + count; pair += 2 * step) {
+      for (int i = 0; i < step; ++i) {
+        const float first = pair[i], second = pair[step + i];
+        pair[i] = first + second;
+        pair[step + i] = first - second;
+      }
+    }
+  }
+  const float factor = 1 / std::sqrt(static_cast<float>(size));
+  for (int i = 0; i < count; ++i) x[i] *= factor;
+}
+
+// Returns the scale.
+float round_to_bytes(const float* x, int count, int8_t* codes, int stride) {
+  const float largest = largest_magnitude(x, count), inverse = int8_factor(largest);
+  for (int i = 0; i < count; ++i) codes[i * stride] = round_to_int8(x[i] * inverse);
+  return largest / 127;
+}
+
+class Writer {
+ public:
+  Writer(const Tiles& tiles, const Attention& attention, float* queries)
+      : tiles_(tiles), a_(attention), stride_(head_stride(a_.head_dim)), queries_(queries) {}
+
+  void write(int token, int kv_head) const {
+    const int group = a_.heads / a_.kv_heads;
+    float* queries = queries_ + (int64_t{kv_head} * a_.tokens + token) * group * stride_;
+    for (int member = 0; member < group; ++member) {
+      read_turned(token, kv_head * group + member, a_.q_gain, queries + member * stride_);
+    }
+    float key[kMaxHeadDim], value[kMaxHeadDim];
+    read_turned(token, a_.heads + kv_head, a_.k_gain, key);
+    pad(std::copy_n(head(token, a_.heads + a_.kv_heads + kv_head), a_.head_dim, value));
+
+    const int page = a_.pages(token)[a_.positions[token] / kPageTokens];
+    const int slot = a_.positions[token] % kPageTokens;
+    uint8_t *keys = a_.cache.keys(page, kv_head), *values = a_.cache.values(page, kv_head);
+    if (a_.cache.type == CacheType::kInt8) {
+      a_.cache.scales(keys)[slot] =
+          round_to_bytes(key, stride_, reinterpret_cast<int8_t*>(keys) + slot, kPageTokens);
+      a_.cache.scales(values)[slot] =
+          round_to_bytes(value, stride_, reinterpret_cast<int8_t*>(values) + slot * stride_, 1);
+    } else {
+      Half halves[kMaxHeadDim];
+      tiles_.to_halves(key, stride_, halves);
+      Half* column = reinterpret_cast<Half*>(keys) + slot;
+      for (int i = 0; i < stride_; ++i) column[i * kPageTokens] = halves[i];
+      tiles_.to_halves(value, stride_, reinterpret_cast<Half*>(values) + slot * stride_);
+    }
+  }
+
+ private:
+  const float* head(int token, int index) const {
+    return a_.qkv + (int64_t{token} * (a_.heads + 2 * a_.kv_heads) + index) * a_.head_dim;
+  }
+  void pad(float* end) const { std::fill_n(end, stride_ - a_.head_dim, 0.0f); }
+
+  // A query or a key: normalized if it has a `gain`, then turned by RoPE.
+  void read_turned(int token, int index, const float* gain, float* __restrict out) const {
+    const int dim = a_.head_dim, half = dim / 2;
+    const float* x = head(token, index);
+    float normalized[kMaxHeadDim];
+    if (gain) {
+      // In order, so that every set of tiles stores the same halves.
+      const float squares = std::inner_product(x, x + dim, x, 0.0f);
+      const float inverse = 1 / std::sqrt(squares / dim + a_.norm_eps);
+      for (int i = 0; i < dim; ++i) normalized[i] = x[i] * inverse * gain[i];
+      x = normalized;
+    }
+    if (a_.rope) {
+      const float* cos = a_.rope + int64_t{token} * dim;
+      const float* sin = cos + half;
+      for (int i = 0; i < half; ++i) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+      for (int i = 0; i < half; ++i) out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+    } else {
+      std::copy_n(x, dim, out);
+    }
+    pad(out + dim);
+    if (a_.cache.type == CacheType::kInt8) spread(out, stride_);
+  }
+
+  const Tiles& tiles_;
+  const Attention& a_;
+  const int stride_;
+  float* const queries_;
+};
+
+}  // namespace
+
+void write_tokens(Executor& executor, const Attention& attention, float* queries) {
+  const Writer writer(executor.tiles, attention, queries);
+  const int runs = ceil_div(attention.tokens, kPageTokens);
+  executor.pool.run(attention.kv_heads * runs, [&](int task, int) {
+    const int first = task % runs * kPageTokens;
+    for (int token = first; token < std::min(attention.tokens, first + kPageTokens); ++token) {
+      writer.write(token, task / runs);
+    }
+  });
+}
+
+}  // namespace nibble

@@ -1,0 +1,75 @@
+// An int4 panel times many tokens: each block of weights is unpacked once, and stays in place while
+// the tokens pass it. That saves the unpacking, and on AMD's cores loads from a fixed address are
+// also much cheaper than ones that stride.
+//
+// The integer sums are exact and the float ones keep their order, so the result is the packed
+// product's to the bit.
+#pragma once
+
+#include "kernels/tiles/epilogue.h"
+
+namespace nibble {
+
+struct alignas(64) UnpackedBlock {
+  float scales[kPanelRows];
+  uint8_t codes[kPanelRows * kBlockColumns];  // in the order that Isa::dot_unpacked likes
+};
+
+// Adds the block's products with x[0] to x[Tokens - 1] to their sums.
+template <class Isa, int Tokens>
+NIBBLE_INLINE void unpacked_tile(const UnpackedBlock* weights, const Block* x,
+                                 float (*sums)[kPanelRows]) {
+  using Floats = typename Isa::Floats;
+  constexpr int kWidth = kPanelRows / Isa::kLanes;
+  asm volatile("" : "+r"(weights));  // or the compiler lifts the loads out, only to spill them
+
+  typename Isa::Ints dots[Tokens][kWidth];
+  Isa::dot_unpacked(weights->codes, x, dots);
+  NIBBLE_UNROLL
+  for (int t = 0; t < Tokens; ++t) {
+    const auto input_scale = splat<Floats>(x[t].scale);
+    NIBBLE_UNROLL
+    for (int v = 0; v < kWidth; ++v) {
+      float* sum = sums[t] + v * Isa::kLanes;
+      const Floats scale = load<Floats>(weights->scales + v * Isa::kLanes) * input_scale;
+      store(sum, Isa::fma(__builtin_convertvector(dots[t][v], Floats), scale, load<Floats>(sum)));
+    }
+  }
+}
+
+template <class Isa>
+NIBBLE_TILE void pass_tokens(const UnpackedBlock* weights, const Block* x, int tokens,
+                             float (*sums)[kPanelRows]) {
+  for (const Block* end = x + tokens / 2 * 2; x < end; x += 2, sums += 2) {
+    unpacked_tile<Isa, 2>(weights, x, sums);
+  }
+  if (tokens % 2) unpacked_tile<Isa, 1>(weights, x, sums);
+}
+
+template <class Isa>
+void multiply_unpacked(const PanelProduct& p) {
+  constexpr int kBlockBytes = kPanelRows * kBlockColumns / 2;
+  const uint8_t* packed = p.matrix.data + p.panel * p.matrix.panel_bytes;
+  const Block* x = static_cast<const Block*>(p.inputs);
+  UnpackedBlock weights;
+  alignas(64) float sums[kLongestRun][kPanelRows];
+  std::memset(sums, 0, p.tokens * sizeof *sums);
+
+  for (int column = 0; column < p.matrix.columns; column += p.matrix.group_size) {
+    __builtin_prefetch(packed + kPrefetchBytes);
+    for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+      store(weights.scales + row, Isa::load_halves(reinterpret_cast<const Half*>(packed) + row));
+    }
+    packed += kScaleBytes;
+    for (int done = 0; done < p.matrix.group_size; done += kBlockColumns) {
+      prefetch<kBlockBytes>(packed + kPrefetchBytes);
+      Isa::unpack(packed, weights.codes);
+      pass_tokens<Isa>(&weights, x, p.tokens, sums);
+      packed += kBlockBytes;
+      x += p.tokens;
+    }
+  }
+  for (int t = 0; t < p.tokens; ++t) finish<Isa>(p.epilogue, p.panel, p.first_token + t, sums[t]);
+}
+
+}  // namespace nibble
