@@ -53,6 +53,7 @@ def describe_origin(model: Model, source: Source, settings: Settings) -> Origin:
         "artifact": hashlib.sha256(msgspec.json.encode(manifest)).hexdigest(),
         "input": source.sha256,
         "context": model.context,
+        "kv_cache": model.kv_cache,
         "chat_template": text.chat_template,
         **shared.pop("options"),
         **shared,

@@ -112,6 +112,7 @@ def start_on_ray(args: Namespace) -> Iterator[tuple[Model, Answer]]:
     options: dict[str, Any] = {
         "chat_template": flags.chat_template(args),
         "cache_size": args.cache_size,
+        "kv_cache": args.kv_cache,
     }
     with connected(args.ray):
         from nibblelm.batch.ray_job import answer_on_ray

@@ -39,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> Action:
     file("--aoti-package-path", dest="pte_path", type=Path, metavar="FILE", help="likewise, a .pt2")
     add("--context", type=flags.positive, metavar="N", help="tokens to hold (default: the file's)")
     add("--cache-size", type=flags.positive, metavar="MB", help="the most memory for the KV cache")
+    add("--kv-cache", choices=["fp16", "int8"], help="default: fp16; int8 takes half the memory")
     flags.add_threads(parser)
     add("--eager", action="store_true", help="run a MODEL unquantized in PyTorch, to compare with")
     flags.add_device(parser, "PyTorch runs --eager or calibrates")
@@ -71,7 +72,11 @@ def add_model_directory(parser: ArgumentParser) -> None:
 
 def load(args: Namespace) -> Model:
     chat_template = flags.chat_template(args)  # first, since an export may take minutes
-    loader = _eager_loader(args) if args.eager else partial(nibblelm.load, resolve(args))
+    loader = (
+        _eager_loader(args)
+        if args.eager
+        else partial(nibblelm.load, resolve(args), kv_cache=args.kv_cache)
+    )
     return loader(
         threads=args.threads,
         context=args.context,
@@ -137,8 +142,8 @@ def check_device(args: Namespace) -> None:
 def _eager_loader(args: Namespace) -> Callable[..., Model]:
     if args.pte_path or (args.model and names.is_artifact(args.model)):
         raise flags.UsageError("--eager runs a MODEL such as smollm2, not an exported file")
-    for flag in ("quantize", "calibrate"):
-        if getattr(args, flag) is not None:
+    for flag in ("quantize", "calibrate", "kv-cache"):
+        if getattr(args, flag.replace("-", "_")) is not None:
             raise flags.UsageError(f"--eager runs the float model. Leave out either it or --{flag}")
     source = flags.model_source(args)
     require_extra("--eager", "export", "torch", "safetensors")

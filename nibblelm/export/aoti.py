@@ -61,8 +61,11 @@ def write_program(
         step = trace(decoder)
         features = operator_features(step)
         _compile(step, path)
-    layer_bytes = _native.cache_layer_bytes(spec.n_kv_heads, spec.head_dim)
-    package = PackageInfo(this_platform(), _native.PAGE_TOKENS, (spec.n_layers, layer_bytes))
+    fp16_page, int8_page = (
+        (spec.n_layers, _native.cache_layer_bytes(spec.n_kv_heads, spec.head_dim, int8))
+        for int8 in (False, True)
+    )
+    package = PackageInfo(this_platform(), _native.PAGE_TOKENS, fp16_page, int8_page)
     return WrittenProgram(features, MAX_STEP_TOKENS, decoder.matrix_bytes(), package=package)
 
 

@@ -45,6 +45,7 @@ class _Run(NamedTuple):
 
 
 class EagerProgram:
+    kv_cache = "fp32"
     page_tokens = 32
     max_step_tokens = 256
     fixed_cache = False

@@ -32,7 +32,7 @@ class AotiProgram:
     fixed_cache = False
     last_row_only = False
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
         self._path = artifact.path
         package = _runnable_package(artifact)
         import torch
@@ -59,9 +59,10 @@ class AotiProgram:
         self.kernels: str = library.nibblelm_tiles().decode()
         self.threads = threads
         self.page_tokens = package.page_tokens
-        self.page_bytes = math.prod(package.page_shape)
+        self.kv_cache = kv_cache
+        self._page_shape = package.int8_page_shape if kv_cache == "int8" else package.page_shape
+        self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = artifact.manifest.program.max_step_tokens
-        self._page_shape = package.page_shape
         self._vocab_size = artifact.manifest.vocab_size
 
     def allocate_cache(self, pages: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.manifest import FEATURES, FORMAT_VERSION, Manifest
 from nibblelm.runtime.program import Program
 
@@ -64,18 +64,25 @@ class Artifact:
     def read(self, member: str) -> bytes:
         return _read_member(self.path, member)
 
-    def load_program(self, threads: int) -> Program:
+    def load_program(self, threads: int, kv_cache: str | None = None) -> Program:
+        if kv_cache not in (None, "fp16", "int8"):
+            raise OptionError(f"kv_cache must be 'fp16' or 'int8', not {kv_cache!r}.")
         if self.manifest.backend == "aoti":
             from nibblelm.runtime.aoti import AotiProgram
 
-            return AotiProgram(self, threads)
+            return AotiProgram(self, threads, kv_cache or "fp16")
         if self.manifest.backend == "xnnpack":
             from nibblelm.runtime.xnnpack import XnnpackProgram
 
+            if kv_cache is not None:
+                raise NibbleError(
+                    f"The cache of {self.path} is fp32, and part of its program. "
+                    f"For an {kv_cache} cache, export with --backend fused."
+                )
             return XnnpackProgram(self, threads)
         from nibblelm.runtime.fused import FusedProgram
 
-        return FusedProgram(self, threads)
+        return FusedProgram(self, threads, kv_cache or "fp16")
 
 
 def is_package(path: Path) -> bool:

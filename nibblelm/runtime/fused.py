@@ -25,7 +25,7 @@ class FusedProgram:
     fixed_cache = False
     last_row_only = False
 
-    def __init__(self, artifact: Artifact, threads: int, int8_cache: bool = False) -> None:
+    def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
         manifest = artifact.manifest
         self._path = artifact.path
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
@@ -39,11 +39,12 @@ class FusedProgram:
         if len(set(manifest.cache)) != 1:
             raise damaged(self._path, "its layers do not share one shape of cache")
         layer = manifest.cache[0]
-        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, int8_cache)
+        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, kv_cache == "int8")
         self._page_shape = (len(manifest.cache), layer_bytes)
 
         self.kernels = self._program.kernels
         self.threads = threads
+        self.kv_cache = kv_cache
         self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = manifest.program.max_step_tokens
         self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)

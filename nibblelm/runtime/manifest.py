@@ -73,6 +73,7 @@ class PackageInfo:
     built_for: Platform
     page_tokens: Count
     page_shape: tuple[Count, Count]  # layers, bytes
+    int8_page_shape: tuple[Count, Count]
 
 
 @dataclass(frozen=True)

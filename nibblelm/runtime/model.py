@@ -53,6 +53,7 @@ class Model:
         self.threads = threads
         self.context = context
         self.kernels = program.kernels
+        self.kv_cache = program.kv_cache
         self._tokenizer = tokenizer
         self._prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
         self._engine = Engine(program, cache_tokens or context)
@@ -192,13 +193,14 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     cache_size: float | None = None,
+    kv_cache: str | None = None,
     chat_template: str | None = None,
 ) -> Model:
     """Open an artifact.
 
     `context` is the most tokens that a prompt and its reply may add up to, `cache_size` the most
     megabytes that all sequences may hold together, and `chat_template` Jinja source to use in
-    place of the model's.
+    place of the model's. `kv_cache="int8"` nearly halves the cache's memory.
     """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))
@@ -206,6 +208,6 @@ def load(
     if chat_template is not None:
         manifest = replace(manifest, text=replace(manifest.text, chat_template=chat_template))
     tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-    program = artifact.load_program(threads)
+    program = artifact.load_program(threads, kv_cache)
     capacity = choose_capacity(manifest, program, context, cache_size)
     return Model(manifest, program, tokenizer, program.threads, *capacity)

@@ -23,6 +23,7 @@ class Program(Protocol):
     """A model's forward pass and its cache. One thread at a time may use it."""
 
     kernels: str  # what computes it, for reports
+    kv_cache: str  # the type of the cached keys and values: fp16, int8 or fp32
     page_tokens: int  # positions in a cache page
     page_bytes: int
     max_step_tokens: int

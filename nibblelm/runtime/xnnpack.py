@@ -22,6 +22,7 @@ _STEP_TOKENS = 256
 class XnnpackProgram:
     """Its cache is one page as long as the context: sequences take turns, and resume in place."""
 
+    kv_cache = "fp32"
     fixed_cache = True
     last_row_only = True
 

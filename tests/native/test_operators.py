@@ -55,7 +55,7 @@ def linear_call(seed, encoding, tokens=None):
 class Sequences:
     """Attention over a shuffled page table, in a cache that starts out full of NaN."""
 
-    def __init__(self, seed, lengths, window=0, normalized=False):
+    def __init__(self, seed, lengths, window=0, normalized=False, int8=False):
         rng = random.Random(seed)
         torch.manual_seed(seed)
         kv_heads, group = rng.choice([1, 2, 3]), rng.choice([1, 3, 4, 26])
@@ -65,7 +65,7 @@ class Sequences:
         self.qkv = [torch.randn(n, kv_heads * (group + 2) * self.head_dim) for n in lengths]
         pages = len(lengths) * -(-max(lengths) // _native.PAGE_TOKENS)
         self.table = torch.randperm(pages, dtype=torch.int32).view(len(lengths), -1)
-        self.cache_shape = (pages, 2, _native.cache_layer_bytes(kv_heads, self.head_dim))
+        self.cache_shape = (pages, 2, _native.cache_layer_bytes(kv_heads, self.head_dim, int8))
         self.window = window
         self.gains = [1 + torch.randn(self.head_dim) / 4 if normalized else None for _ in "qk"]
 
@@ -190,6 +190,16 @@ def test_windows_and_head_norms_match_their_definition(window, normalized):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2e-3 if normalized else 2e-5)
 
 
+@every_kernel
+@pytest.mark.parametrize("seed", range(6))
+def test_an_int8_cache_is_close_to_the_definition(kernels, seed):
+    lengths = [33, 1, 270 if seed < 2 else 70]
+    exact, case = Sequences(seed, lengths), Sequences(seed, lengths, int8=True)
+    actual = native("attention_v1", case.call(case.new_cache(), case.tokens()), kernels)
+    expected = native("attention_v1", exact.call(exact.new_cache(), exact.tokens()))
+    assert 1e-3 < (actual - expected).norm() / expected.norm() < 1.5e-2
+
+
 def test_a_windowed_step_reads_no_span_before_its_window():
     case = Sequences(0, [600], window=40)
     cache, tokens = case.new_cache(), case.tokens()
@@ -214,7 +224,7 @@ def test_values_of_any_size_are_cached_as_the_nearest_half(kernels):
 @pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 0, 5, 300])))
 def test_attention_is_the_same_in_any_chunks_and_threads(kernels, seed, window):
     rng = random.Random(seed)
-    case = Sequences(seed, [600, 40], window, normalized=seed % 2)
+    case = Sequences(seed, [600, 40], window, normalized=seed % 2, int8=seed in (1, 2))
     whole = native("attention_v1", case.call(case.new_cache(), case.tokens()), kernels, threads=1)
     cache, pending, pieces = case.new_cache(), case.tokens(), []
     while pending:

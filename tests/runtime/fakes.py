@@ -17,6 +17,7 @@ class FakeProgram:
     page_bytes = 1
 
     def __init__(self, page_tokens=4, max_step_tokens=8, logits=logits_after):
+        self.kv_cache = "fp16"
         self.page_tokens = page_tokens
         self.max_step_tokens = max_step_tokens
         self.logits = logits
