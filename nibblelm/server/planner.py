@@ -76,7 +76,9 @@ class Planner:
             self._require_tools("messages")
         if functions := callable_functions(request):
             arguments["tools"] = [template_tool(tool) for tool in request.tools]
-            if grammar := call_grammar(request, options.get("json_schema")):
+            if (schema := options.get("json_schema")) is not None:
+                self._model.make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
+            if grammar := call_grammar(request, schema):
                 options = _constrained(options, grammar=grammar)
         self._check_names(messages, arguments)
         names = frozenset(function.name for function in functions)

@@ -1,6 +1,7 @@
 """Tool calls in the `<tool_call>` convention: the grammar that forces them, and their reader."""
 
 import json
+import re
 import secrets
 from collections.abc import Container
 from typing import Any
@@ -14,6 +15,12 @@ from nibblelm.server.errors import ApiError
 from nibblelm.server.schemas import Call, ChatRequest, Function, Tool, ToolCall
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+# From an opening tag to the next tag that no string quotes. A string left open ends with its line.
+_STRING = r'"(?:[^"\\\n]|\\.)*+["\n]'
+_BLOCK = re.compile(
+    rf'\s*{CALL_OPEN}(?P<inside>(?:{_STRING}|[^"])*?)(?:(?P<close>{CALL_CLOSE})|(?={CALL_OPEN}))',
+    re.DOTALL,
+)
 
 
 def callable_functions(request: ChatRequest) -> list[Function]:
@@ -60,7 +67,7 @@ def _json(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': JSON_LAYOUT})}"
 
 
-class _Written(msgspec.Struct):
+class _Written(msgspec.Struct, forbid_unknown_fields=True):  # or misnamed arguments would vanish
     name: str
     arguments: msgspec.Raw = msgspec.Raw(b"{}")
 
@@ -69,9 +76,9 @@ class CallReader:
     """Picks whole calls out of text that arrives piece by piece. What is no call stays text."""
 
     def __init__(self, names: Container[str]) -> None:
-        self.count = 0
         self._names = names
         self._held = ""  # spaces, then as much as has come of what may be a call
+        self._has_called = False
 
     def push(self, piece: str) -> list[str | ToolCall]:
         found: list[str | ToolCall] = []
@@ -83,24 +90,21 @@ class CallReader:
             if text := self._held[:start].rstrip():
                 found.append(text)
             self._held = self._held[len(text) :]
-            if (call := self._take_call()) is None:
+            if not (block := _BLOCK.match(self._held)):
                 return found
-            found.append(call)
+            found.append(self._call(block) or block[0])
+            self._held = self._held[block.end() :]
 
     def flush(self) -> str:
-        return "" if self.count and self._held.isspace() else self._held
+        return "" if self._has_called and self._held.isspace() else self._held
 
-    def _take_call(self) -> ToolCall | None:
-        inside = self._held.partition(CALL_OPEN)[2]
-        end = -1
-        while (end := inside.find(CALL_CLOSE, end + 1)) >= 0:  # an argument may quote the tag
-            try:
-                written = msgspec.json.decode(inside[:end], type=_Written)
-            except (msgspec.DecodeError, RecursionError):
-                continue
-            arguments = bytes(written.arguments).decode()
-            if written.name in self._names and arguments.startswith("{"):
-                self._held = inside[end + len(CALL_CLOSE) :]
-                self.count += 1
-                return ToolCall(f"call_{secrets.token_hex(12)}", Call(written.name, arguments))
-        return None
+    def _call(self, block: re.Match[str]) -> ToolCall | None:
+        try:
+            written = msgspec.json.decode(block["inside"], type=_Written)
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        arguments = bytes(written.arguments).decode()
+        if not (block["close"] and written.name in self._names and arguments.startswith("{")):
+            return None
+        self._has_called = True
+        return ToolCall(f"call_{secrets.token_hex(12)}", Call(written.name, arguments))

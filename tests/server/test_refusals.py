@@ -8,6 +8,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from benchmarks.server import CHAT, TEXT
+from nibblelm.runtime.constraint import MAX_GRAMMAR_CHARACTERS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -86,6 +87,18 @@ def test_a_body_that_is_no_json_object(tiny_server, body):
     status, answer = tiny_server.call(CHAT, body)
     assert status == 400
     assert "JSON object" in json.loads(answer)["error"]["message"]
+
+
+@pytest.mark.parametrize(("links", "depth"), [(2500, 0), (200, 40)])
+def test_a_long_chain_of_references_does_not_end_the_server(tiny_server, links, depth):
+    def link(to, depth):
+        return {"items": link(to, depth - 1)} if depth else {"$ref": f"#/$defs/{to}"}
+
+    chain = {str(at): link(at + 1, depth) for at in range(links)} | {str(links): {}}
+    schema = link(0, 0) | {"$defs": chain}
+    assert len(json.dumps(schema)) < MAX_GRAMMAR_CHARACTERS
+    body = {"messages": HELLO, "max_tokens": 2, "response_format": with_schema(schema)}
+    assert tiny_server.call(CHAT, body)[0] in (200, 400)
 
 
 def test_unknown_routes_have_the_error_shape(tiny_server):

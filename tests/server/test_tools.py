@@ -99,6 +99,9 @@ def test_a_schema_that_cannot_be_enforced_is_refused(chat):
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"$ref": "#/nothing"}}}]
     with pytest.raises(openai.BadRequestError, match="tools cannot be used"):
         chat(tools=tools, tool_choice="required")
+    answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
+    with pytest.raises(openai.BadRequestError, match="response_format cannot be used"):
+        chat(tools=TOOLS, response_format=answer)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +133,12 @@ def test_grammars(fields, answer, allowed, forbidden):
         (written("unknown"), None, []),
         ('<tool_call>{"name": "weather", "arguments": 3}</tool_call>', None, []),
         ("<tool_call>no JSON</tool_call>", None, []),
+        (OSLO.replace("arguments", "parameters"), None, []),
+        (written("weather", city='"<tool_call>\\'), "", [{"city": '"<tool_call>\\'}]),
+        *[
+            (bad + OSLO, bad, [{"city": "Oslo"}])
+            for bad in (written("unknown"), ROME.replace('e"}', "e}"), ROME[:-12], "A <tool_call>:")
+        ],
     ],
 )
 def test_calls_are_read_however_the_text_is_cut(text, content, arguments):
