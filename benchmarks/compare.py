@@ -1,21 +1,26 @@
 """Run nibblelm and llama.cpp in turn, and set both beside the limits of this machine.
 
-    python -m benchmarks.compare smol.pte --llama-bench build/bin/llama-bench --gguf smol-Q4_0.gguf
+    python -m benchmarks.compare smol.pte --llama build/bin --gguf smol-Q4_0.gguf
+    python -m benchmarks.compare smol.pte --llama build/bin --gguf smol-Q4_0.gguf \\
+        --rows decode prefill-256 --results benchmarks/results/speed.json
 
-Our figures include sampling and detokenizing, and llama-bench's do not. llama.cpp gets the better
-of its medians with and without flash attention.
+Our rates include sampling and detokenizing, and llama.cpp's do not. It gets the better of its
+medians with and without flash attention. benchmarks.plot_speed draws the results.
 """
 
 import argparse
-import json
 import subprocess
 import sys
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from benchmarks.limits import Limits, measure_limits
+from benchmarks.engines import LlamaCpp, Nibblelm
+from benchmarks.limits import Limits, best_limits, limits_probe
+from benchmarks.records import merge_records
+from benchmarks.rows import ROWS, Decode, Prefill, Result, Row, better_setting
 from nibblelm.cli.flags import positive
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.artifact import Artifact
@@ -23,93 +28,95 @@ from nibblelm.runtime.manifest import Manifest
 from nibblelm.verify.speed import weight_bytes_per_token
 
 
-class Case(NamedTuple):
-    phase: str
-    tokens: int
-    depth: int
-
-    def __str__(self) -> str:
-        return f"{self.phase} {self.tokens}" + (f" at depth {self.depth}" if self.depth else "")
-
-
-Rates = dict[Case, float]
-
-
-def run(*command: object) -> str:
-    done = subprocess.run([str(word) for word in command], capture_output=True, encoding="utf-8")
-    if done.returncode:
-        raise NibbleError(f"{command[0]} failed:\n{done.stderr[-2000:]}")
-    return done.stdout
-
-
-def run_nibblelm(args: argparse.Namespace) -> Rates:
-    command = [sys.executable, "-m", "nibblelm", "bench", args.artifact, "--json"]
-    command += ["--threads", args.threads, "--repeats", 1]
-    command += ["--prefill", args.prefill, "--decode", args.decode, "--depth", 0, args.depth]
-    return {
-        Case(row["phase"], row["tokens"], row["depth"]): row["tokens_per_second"]
-        for row in json.loads(run(*command))["results"]
-    }
+def alternate(row: Row, args: argparse.Namespace) -> dict[str, list[float]]:
+    """Each round's figure for nibblelm, and for llama.cpp by its flash attention setting."""
+    first, *rest = [
+        (setting, LlamaCpp(args.llama, args.gguf, args.threads, setting))
+        for setting in args.flash_attention
+    ]
+    # We run in the middle, next to whichever setting turns out the better.
+    engines = dict([first, ("nibblelm", Nibblelm(args.artifact, args.threads)), *rest])
+    figures: dict[str, list[float]] = {name: [] for name in engines}
+    with ExitStack() as stack:
+        sources = {
+            name: stack.enter_context(closing(engine.figures(row, args.rounds)))
+            for name, engine in engines.items()
+        }
+        for number in range(1, args.rounds + 1):
+            for name, source in sources.items():
+                figures[name].append(round(next(source), 4))
+            latest = ", ".join(f"{name} {figures[name][-1]:g}" for name in figures)
+            print(f"{row}, round {number} of {args.rounds}: {latest}", file=sys.stderr)
+    return figures
 
 
-def run_llama(args: argparse.Namespace, flash_attention: int) -> Rates:
-    command = [args.llama_bench, "-m", args.gguf, "-o", "jsonl", "-ngl", 0]
-    command += ["-t", args.threads, "-r", 1, "-fa", flash_attention, "-n", args.decode]
-    lines = run(*command, "-p", args.prefill) + run(*command, "-p", 0, "-d", args.depth)
-    rates = {}
-    for row in map(json.loads, lines.splitlines()):
-        phase = "prefill" if row["n_prompt"] else "decode"
-        rates[Case(phase, row["n_prompt"] or row["n_gen"], row["n_depth"])] = row["avg_ts"]
-    return rates
+def measure(args: argparse.Namespace, artifact: Artifact) -> list[Result]:
+    manifest, kernels = artifact.manifest, artifact.load_program(args.threads).kernels
+    results, probes = [], []
+    with limits_probe(args.threads, weight_bytes_per_token(manifest)) as probe:
+        for name in args.rows:
+            row = ROWS[name]
+            figures = alternate(row, args)
+            ours = figures.pop("nibblelm")
+            setting = better_setting(row, figures)
+            results.append(
+                Result(manifest.model, name, args.threads, kernels, ours, figures[setting], setting)
+            )
+            if isinstance(row, Prefill | Decode):
+                probes.append(probe())
+    limits = best_limits(probes) if probes else None
+    return [replace(result, limits=limits) for result in results]
 
 
-def ceiling(case: Case, manifest: Manifest, limits: Limits) -> float:
+def ceiling(row: Row, manifest: Manifest, limits: Limits) -> float | None:
     """Tokens a second if only the linears' products (prefill) or reading (decode) took time."""
-    if case.phase == "prefill":
+    if isinstance(row, Prefill):
         layers = [matrix for matrix in manifest.matrices if matrix.name.startswith("layers.")]
         return limits.int8_macs_per_second / sum(matrix.rows * matrix.columns for matrix in layers)
-    position_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in manifest.cache)  # fp16
-    cache_bytes = position_bytes * (case.depth + case.tokens / 2)
-    return limits.bytes_per_second / (weight_bytes_per_token(manifest) + cache_bytes)
+    if isinstance(row, Decode):
+        fp16_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
+        cache_bytes = fp16_bytes * (row.depth + row.steps / 2)
+        return limits.bytes_per_second / (weight_bytes_per_token(manifest) + cache_bytes)
+    return None
 
 
-def medians(rounds: list[Rates]) -> Rates:
-    return {case: median(rates[case] for rates in rounds) for case in rounds[0]}
-
-
-def compare(args: argparse.Namespace) -> None:
-    manifest = Artifact.open(args.artifact).manifest
-    buffer_bytes = weight_bytes_per_token(manifest)
-    our_rounds, probes = [], []
-    llama_rounds = defaultdict(list)
-    for index in range(args.rounds):
-        print(f"Round {index + 1} of {args.rounds}", file=sys.stderr)
-        our_rounds.append(run_nibblelm(args))
-        for flash_attention in (0, 1):
-            llama_rounds[flash_attention].append(run_llama(args, flash_attention))
-        probes.append(measure_limits(args.threads, buffer_bytes))
-    limits = Limits(  # the best seen, since a busy machine can only lower them
-        probes[0].instructions,
-        max(probe.int8_macs_per_second for probe in probes),
-        max(probe.bytes_per_second for probe in probes),
-    )
-
-    print(f"{manifest.model}, {args.threads} threads: tokens a second, medians of {args.rounds}\n")
-    print(f"| {'':24} | nibblelm | llama.cpp | -fa | Ratio |   Limit | Our share |")
-    print(f"|{'-' * 26}|---------:|----------:|----:|------:|--------:|----------:|")
-    for case, ours in medians(our_rounds).items():
-        llama, flash = max((medians(rounds)[case], flash) for flash, rounds in llama_rounds.items())
-        limit = ceiling(case, manifest, limits)
-        print(
-            f"| {case!s:24} | {ours:8,.1f} | {llama:9,.1f} | {flash:3} | {ours / llama:5.2f} "
-            f"| {limit:7,.0f} | {ours / limit:9.0%} |"
+def report(results: list[Result], manifest: Manifest) -> Iterator[str]:
+    first, limits = results[0], results[0].limits
+    yield f"{first.model}, {first.kernels}, {first.threads} threads, medians of {len(first.ours)}\n"
+    yield f"| {'':40} | nibblelm | llama.cpp | -fa | {'Ratio (range)':>19} |   Limit | Our share |"
+    yield f"|{'-' * 42}|---------:|----------:|----:|{'-' * 20}:|--------:|----------:|"
+    for result in results:
+        row, ours, ratios = ROWS[result.row], median(result.ours), result.ratios
+        digits = 3 if row.unit == "seconds" else 1
+        limit = limits and ceiling(row, manifest, limits)
+        yield (
+            f"| {f'{row}, {row.unit}':40} | {ours:8,.{digits}f} "
+            f"| {median(result.llama):9,.{digits}f} | {result.flash_attention:>3} "
+            f"| {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
+            + (f"| {limit:7,.0f} | {ours / limit:9.0%} |" if limit else f"| {'':7} | {'':9} |")
         )
-    print(
+    if limits is None:
+        return
+    yield (
         f"\nPrefill's limit is the int8 peak: {limits.int8_macs_per_second / 1e9:,.0f} G "
         f"multiply-adds a second with {limits.instructions}.\n"
         f"Decode's limit is the memory bandwidth: {limits.bytes_per_second / 1e9:,.1f} GB/s "
-        f"over {buffer_bytes / 1e6:,.0f} MB."
+        f"over {weight_bytes_per_token(manifest) / 1e6:,.0f} MB."
     )
+
+
+def compare(args: argparse.Namespace) -> None:
+    artifact = Artifact.open(args.artifact)
+    context = artifact.manifest.max_context
+    if too_long := [name for name in args.rows if ROWS[name].context > context]:
+        raise NibbleError(
+            f"{args.artifact} holds {context:,} tokens, too few for {', '.join(too_long)}. "
+            "Choose others with --rows."
+        )
+    results = measure(args, artifact)
+    print(*report(results, artifact.manifest), sep="\n")
+    if args.results:
+        merge_records(args.results, Result, results)
 
 
 def main() -> None:
@@ -120,10 +127,13 @@ def main() -> None:
     )
     add = parser.add_argument
     add("artifact", type=Path, help="an exported file")
-    add("--llama-bench", required=True, metavar="PATH", help="built for this CPU")
-    add("--gguf", required=True, metavar="PATH", help="the same model, for llama.cpp")
-    sizes = {"threads": 2, "rounds": 5, "prefill": 256, "decode": 128, "depth": 2048}
-    for name, default in sizes.items():
+    add("--llama", type=Path, required=True, metavar="DIR", help="its programs, built for this CPU")
+    add("--gguf", type=Path, required=True, metavar="FILE", help="the same model, for llama.cpp")
+    add("--rows", nargs="+", choices=ROWS, default=[*ROWS], metavar="ROW", help="of %(choices)s")
+    settings = ["off", "on"]
+    add("--flash-attention", nargs="+", choices=settings, default=settings, help="default: both")
+    add("--results", type=Path, metavar="FILE", help="a JSON file to merge the results into")
+    for name, default in {"threads": 2, "rounds": 5}.items():
         add(f"--{name}", type=positive, default=default, metavar="N", help="default: %(default)s")
     try:
         compare(parser.parse_args())

@@ -8,24 +8,22 @@ It needs matplotlib: pip install --group benchmarks
 import argparse
 from pathlib import Path
 
-import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.quality import Result, read_results
+from benchmarks.charts import COLORS, save, style_panel
+from benchmarks.quality import Result
+from benchmarks.records import read_records
 
-STYLES = {
-    "nibblelm": {"color": "#0b62c4", "marker": "o"},
-    "llama.cpp": {"color": "#c4560b", "marker": "s"},
-}
+MARKERS = {"nibblelm": "o", "llama.cpp": "s"}
 
 
 def draw_panel(axes: Axes, results: list[Result]) -> None:
     sizes = [result.bytes / 1e6 for result in results]
     middle = (min(sizes) + max(sizes)) / 2
     for result, size in zip(results, sizes, strict=True):
-        style = STYLES[result.engine]
+        style = {"color": COLORS[result.engine], "marker": MARKERS[result.engine]}
         axes.plot(size, result.kl, linestyle="", label=result.engine, **style)
         is_left = size <= middle  # labels point inwards, so that they stay in the panel
         axes.annotate(
@@ -38,13 +36,13 @@ def draw_panel(axes: Axes, results: list[Result]) -> None:
             color=style["color"],
             fontsize=9,
         )
-    axes.set(title=results[0].model.rpartition("/")[2], xlabel="File size (MB)", yscale="log")
+    style_panel(axes, results[0].model)
+    axes.set(xlabel="File size (MB)", yscale="log")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.margins(0.1)
     axes.grid(color="0.92")
-    axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(results: list[Result]) -> Figure:
@@ -71,13 +69,11 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="an .svg or .png file")
     parser.add_argument("--text", metavar="NAME", help="which text's (default: the first result's)")
     args = parser.parse_args()
-    results = read_results(args.results)
+    results = read_records(args.results, Result)
     chosen = [result for result in results if result.text == (args.text or results[0].text)]
     if not chosen:
         parser.error(f"{args.results} has no results for that text")
-    # With fixed ids and no date, the same results give the same file.
-    with matplotlib.rc_context({"svg.hashsalt": "nibblelm", "svg.fonttype": "none"}):
-        draw(chosen).savefig(args.output, dpi=150, metadata={"Date": None})
+    save(draw(chosen), args.output)
 
 
 if __name__ == "__main__":

@@ -10,18 +10,17 @@ the f16 GGUF, by llama-perplexity. benchmarks.plot_quality draws the results.
 import argparse
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import msgspec
-
 import nibblelm
-from benchmarks.compare import run
+from benchmarks.engines import run
+from benchmarks.records import merge_records
 from nibblelm.cli.flags import positive
 from nibblelm.errors import NibbleError
-from nibblelm.files import read_text, replacing
+from nibblelm.files import read_text
 from nibblelm.models.source import HUB_ALIASES, ModelSource
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.verify.perplexity import DEFAULT_CHUNK_SIZE, DEFAULT_CHUNKS, score_text
@@ -43,18 +42,6 @@ class Result:
     @property
     def key(self) -> tuple[str, ...]:
         return self.model, self.text, self.engine, self.label
-
-
-def read_results(path: Path) -> list[Result]:
-    return msgspec.json.decode(path.read_bytes(), type=list[Result])
-
-
-def merge_results(path: Path, new: Iterable[Result]) -> None:
-    """Add to a results file. A new result replaces an older one with the same key."""
-    old = read_results(path) if path.exists() else []
-    merged = {result.key: result for result in (*old, *new)}
-    with replacing(path) as draft:
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode([*merged.values()])) + b"\n")
 
 
 def measure_artifacts(args: argparse.Namespace) -> Iterator[Result]:
@@ -127,7 +114,7 @@ def measure(args: argparse.Namespace) -> None:
                 flush=True,
             )
             if args.results:
-                merge_results(args.results, [result])
+                merge_records(args.results, Result, [result])
 
 
 def labelled(word: str) -> tuple[str, Path]:
