@@ -128,6 +128,7 @@ def test_the_output_equals_one_process_s_although_the_workers_are_killed(batch, 
     assert (status, failure[:30]) == (1, "nibblelm: 3 of 300 rows failed")
 
 
+@pytest.mark.slow
 def test_a_run_begun_in_one_process_is_resumed_on_ray(batch, cluster, expected, tmp_path):
     output = tmp_path / "out.jsonl"
     finish(batch("--output", output, "--limit", 10))
@@ -156,6 +157,7 @@ def test_a_worker_s_failure_is_named_and_not_retried(cluster, environment, tmp_p
     assert re.search("NibbleError: The Ray job failed: .*broken.pte", done.stderr), done.stderr
 
 
+@pytest.mark.slow
 def test_a_worker_that_fits_nowhere_is_refused(batch, cluster):
     status, out, err = finish(batch("--ray", cluster.address, "--threads", 3))
     assert (status, out) == (1, "")
