@@ -1,8 +1,8 @@
 """The `nibblelm` command.
 
 A command is a module named in `COMMANDS`, with a docstring (its help), `EXAMPLES`,
-`add_arguments(parser)`, `run(args)` and perhaps `ALIASES`. Every one is imported to build the
-parser, so each imports what is slow inside `run`.
+`add_arguments(parser)`, `run(args)` and perhaps `ALIASES`. Every one is imported for
+`nibblelm --help`, so each imports what is slow inside `run`.
 """
 
 import argparse
@@ -77,7 +77,8 @@ def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
+    # Once a command is named, the others would only slow its start.
+    for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
         module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name,

@@ -1,6 +1,5 @@
 """Quantize a model and write it as one self-contained file."""
 
-import logging
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -108,6 +107,8 @@ def run(args: Namespace) -> None:
 
 
 def prepare_to_export(what: str) -> None:
+    import logging
+
     require_extra(what, "export", *EXPORT_EXTRA)
     # Hide what torch, torchao and ExecuTorch say about each other. No user can mend it.
     logging.getLogger("torchao").setLevel(logging.ERROR)  # its CUDA kernels do not load on a CPU

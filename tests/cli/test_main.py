@@ -16,6 +16,11 @@ def test_help_imports_nothing_heavy(cli_process):
     assert all(command in out for command in COMMANDS)
 
 
+def test_a_command_does_not_wait_for_the_others(cli_process):
+    status, _, err = cli_process("generate", "--help", without=["nibblelm.cli.server", "logging"])
+    assert (status, err) == (0, "")
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_examples_in_help_parse(cli, command):
     module = import_module(f"nibblelm.cli.{command}")
