@@ -105,7 +105,7 @@ def start_on_ray(args: Namespace) -> Iterator[tuple[Model, Answer]]:
     """The model is opened here too, which finds a bad file or flag before any worker starts."""
     from nibblelm.batch.cluster import connected
 
-    for flag in ("eager", "profile"):
+    for flag in ("eager", "profile", "draft"):
         if getattr(args, flag):
             raise flags.UsageError(f"--{flag} works in one process. Leave out either it or --ray")
     require_extra("--ray", "ray", "ray", "pyarrow", "pandas")
@@ -113,6 +113,7 @@ def start_on_ray(args: Namespace) -> Iterator[tuple[Model, Answer]]:
         "chat_template": flags.chat_template(args),
         "cache_size": args.cache_size,
         "kv_cache": args.kv_cache,
+        "speculate": args.speculate,
     }
     with connected(args.ray):
         from nibblelm.batch.ray_job import answer_on_ray
@@ -129,7 +130,7 @@ def check_output(args: Namespace) -> None:
             raise flags.UsageError("--resume needs --output, the file to continue")
     elif args.output.is_file():
         inputs = (args.file, args.pte_path, args.model, args.checkpoint_path, args.chat_template)
-        for path in map(Path, filter(None, inputs)):
+        for path in map(Path, filter(None, (*inputs, args.draft))):
             if path.exists() and path.samefile(args.output):
                 raise flags.UsageError(f"--output would overwrite {path}, which this run reads")
 

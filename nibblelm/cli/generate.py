@@ -71,8 +71,11 @@ def figures(model: Model, completions: list[Completion]) -> Iterator[tuple[str, 
     yield "Prefill", str(speed.prefill_rate(first))
     decode = speed.decode_rate(completions)
     if decode.tokens:
-        bandwidth = decode.per_second * speed.weight_bytes_per_token(model.manifest)
         yield "Decode", str(decode)
+    if model.drafts is not None:  # tokens then share a reading of the weights
+        yield "Drafts", f"{model.drafts.accepted:,} of {model.drafts.drafted:,} tokens accepted"
+    elif decode.tokens:
+        bandwidth = decode.per_second * speed.weight_bytes_per_token(model.manifest)
         yield "Bandwidth", f"{bandwidth / 1e9:,.1f} GB/s of weights"
     yield "Peak memory", megabytes(speed.peak_memory())
     yield "Kernels", f"{model.kernels}, threads: {model.threads}"

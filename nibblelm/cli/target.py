@@ -40,6 +40,9 @@ def add_arguments(parser: ArgumentParser) -> Action:
     add("--context", type=flags.positive, metavar="N", help="tokens to hold (default: the file's)")
     add("--cache-size", type=flags.positive, metavar="MB", help="the most memory for the KV cache")
     add("--kv-cache", choices=["fp16", "int8"], help="default: fp16; int8 takes half the memory")
+    guess = parser.add_mutually_exclusive_group().add_argument
+    guess("--speculate", action="store_true", help="guess tokens ahead by lookup in the context")
+    guess("--draft", metavar="ARTIFACT", help="guess tokens ahead with this smaller model")
     flags.add_threads(parser)
     add("--eager", action="store_true", help="run a MODEL unquantized in PyTorch, to compare with")
     flags.add_device(parser, "PyTorch runs --eager or calibrates")
@@ -72,11 +75,7 @@ def add_model_directory(parser: ArgumentParser) -> None:
 
 def load(args: Namespace) -> Model:
     chat_template = flags.chat_template(args)  # first, since an export may take minutes
-    loader = (
-        _eager_loader(args)
-        if args.eager
-        else partial(nibblelm.load, resolve(args), kv_cache=args.kv_cache)
-    )
+    loader = _eager_loader(args) if args.eager else _file_loader(args)
     return loader(
         threads=args.threads,
         context=args.context,
@@ -139,12 +138,24 @@ def check_device(args: Namespace) -> None:
         choose_device(args.device)
 
 
+def _file_loader(args: Namespace) -> Callable[..., Model]:
+    draft = None if args.draft is None else artifact(args.draft, args)
+    return partial(
+        nibblelm.load, resolve(args), kv_cache=args.kv_cache, speculate=args.speculate, draft=draft
+    )
+
+
 def _eager_loader(args: Namespace) -> Callable[..., Model]:
     if args.pte_path or (args.model and names.is_artifact(args.model)):
         raise flags.UsageError("--eager runs a MODEL such as smollm2, not an exported file")
     for flag in ("quantize", "calibrate", "kv-cache"):
         if getattr(args, flag.replace("-", "_")) is not None:
             raise flags.UsageError(f"--eager runs the float model. Leave out either it or --{flag}")
+    for flag in ("speculate", "draft"):
+        if getattr(args, flag):
+            raise flags.UsageError(
+                f"--{flag} is for exported files. Leave out either it or --eager"
+            )
     source = flags.model_source(args)
     require_extra("--eager", "export", "torch", "safetensors")
 

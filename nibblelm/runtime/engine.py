@@ -10,6 +10,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.runtime.program import Program
 from nibblelm.runtime.requests import Request
 from nibblelm.runtime.scheduler import Scheduler
+from nibblelm.runtime.speculation import Speculator
 
 # Ctrl-C can cut a notification short, so a waiting thread also looks for itself this often.
 _RECHECK_SECONDS = 0.1
@@ -26,7 +27,9 @@ class Span(NamedTuple):
 class Engine:
     """Has no thread of its own: a lone caller pays for no hand-over, and an idle one no CPU."""
 
-    def __init__(self, program: Program, cache_tokens: int) -> None:
+    def __init__(
+        self, program: Program, cache_tokens: int, speculator: Speculator | None = None
+    ) -> None:
         pages = -(-cache_tokens // program.page_tokens)
         program.allocate_cache(pages)
         self._program = program
@@ -34,6 +37,9 @@ class Engine:
             pages, program.page_tokens, program.max_step_tokens, program.copy_page
         )
         self.seconds = {"forward": 0.0, "sampling": 0.0, "detokenizing": 0.0}
+        self._speculator = speculator
+        if speculator:
+            self.seconds["drafting"] = 0.0
         self._watchers: list[Callable[[list[Span]], None]] = []
         self._lock = threading.Lock()
         self._stepped = threading.Condition(self._lock)
@@ -48,6 +54,8 @@ class Engine:
 
     def clear_cache(self) -> None:
         self._clear_asked = True
+        if self._speculator:
+            self._speculator.drafter.clear_cache()
 
     @contextmanager
     def watch(self, watcher: Callable[[list[Span]], None]) -> Iterator[None]:
@@ -83,6 +91,10 @@ class Engine:
 
     def _step(self) -> None:
         must_reset = self._mid_update or self._clear_asked
+        if self._speculator and not must_reset:
+            began = perf_counter()
+            self._speculator.propose(self._scheduler.running)
+            self.seconds["drafting"] += perf_counter() - began
         self._mid_update = True
         if must_reset:
             self._clear_asked = False
@@ -109,6 +121,8 @@ class Engine:
                     request.fail(error)
         self.seconds["forward"] += computed - began
         self.seconds["sampling"] += perf_counter() - computed
+        if self._speculator:
+            self._speculator.review(chunks)
 
         spans = [Span(request.reused, request.computed, end) for request, end, _ in chunks]
         self._mid_update = True

@@ -18,6 +18,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.completion import Completion, Stream
+from nibblelm.runtime.drafters import choose_drafter
 from nibblelm.runtime.engine import Engine, Span
 from nibblelm.runtime.manifest import Manifest
 from nibblelm.runtime.many import BATCH_SIZE, Job, complete_in_order
@@ -29,6 +30,7 @@ from nibblelm.runtime.reasoning import OPEN, Phase, ReasoningSplitter
 from nibblelm.runtime.reply import Reply
 from nibblelm.runtime.requests import Generation, Scoring
 from nibblelm.runtime.sampler import Sampler
+from nibblelm.runtime.speculation import Drafter, Drafts, Speculator
 from nibblelm.runtime.stops import StopFilter
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer, open_tokenizer
@@ -48,6 +50,7 @@ class Model:
         threads: int,
         context: int,
         cache_tokens: int | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.manifest = manifest
         self.threads = threads
@@ -56,7 +59,13 @@ class Model:
         self.kv_cache = program.kv_cache
         self._tokenizer = tokenizer
         self._prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
-        self._engine = Engine(program, cache_tokens or context)
+        self._speculator = None if drafter is None else Speculator(drafter)
+        self._engine = Engine(program, cache_tokens or context, self._speculator)
+
+    @property
+    def drafts(self) -> Drafts | None:
+        """How many tokens have been guessed since loading, and accepted. None if it never does."""
+        return None if self._speculator is None else self._speculator.drafts
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a string or token ids, or answer a list of {"role", "content"} messages.
@@ -195,12 +204,17 @@ def load(
     cache_size: float | None = None,
     kv_cache: str | None = None,
     chat_template: str | None = None,
+    speculate: bool = False,
+    draft: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open an artifact.
 
     `context` is the most tokens that a prompt and its reply may add up to, `cache_size` the most
     megabytes that all sequences may hold together, and `chat_template` Jinja source to use in
     place of the model's. `kv_cache="int8"` nearly halves the cache's memory.
+
+    `speculate` guesses tokens ahead by lookup in the context, and `draft` with a smaller artifact.
+    Neither changes a reply.
     """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))
@@ -210,4 +224,7 @@ def load(
     tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
     program = artifact.load_program(threads, kv_cache)
     capacity = choose_capacity(manifest, program, context, cache_size)
-    return Model(manifest, program, tokenizer, program.threads, *capacity)
+    drafter = None
+    if speculate or draft is not None:
+        drafter = choose_drafter(artifact, program, capacity, speculate, draft)
+    return Model(manifest, program, tokenizer, program.threads, *capacity, drafter)

@@ -1,7 +1,7 @@
 """What can be asked of the engine: new tokens, or the logits of given ones.
 
 Ctrl-C may land after any call, in a thread that is serving another's request. So `accept` changes
-what the scheduler sees only in its last statements, which make no calls, and can be repeated.
+what the scheduler sees only in statements that make no calls, and can be repeated.
 """
 
 from abc import ABC, abstractmethod
@@ -40,8 +40,21 @@ class Generation(Request):
         self._sampler = sampler
         self._max_length = max_length
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may have."""
+        return self._max_length - len(self.tokens)
+
     def accept(self, logits: NDArray[np.float32]) -> None:
-        token = self._sampler.sample(logits[0], self.tokens)
+        """Each row but the first follows a guess, and counts only if that guess was sampled."""
+        self._extend(logits[0])
+        for row in range(1, len(logits)):
+            if self.finished or self.tokens[-1] != self.draft[row - 1]:
+                break
+            self._extend(logits[row])
+
+    def _extend(self, logits: NDArray[np.float32]) -> None:
+        token = self._sampler.sample(logits, self.tokens)
         is_last = token in self.stop_ids or len(self.tokens) + 1 == self._max_length
         self.sampled_at += [perf_counter()]
         self.tokens += [token]

@@ -15,6 +15,7 @@ class Sequence:
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
+        self.draft: list[int] = []  # guesses at the next tokens, to run after them in one step
         self.finished = False  # any thread may set this; the next plan frees the pages
         self.reused = len(tokens)  # how many of the tokens given here never had to run
         self.computed = 0  # how many tokens are in the cache
@@ -25,6 +26,9 @@ class Sequence:
     def first_wanted(self) -> int:
         """Logits are wanted from this position on, so the cache cannot stand in for it."""
         return len(self.tokens) - 1
+
+    def start_over(self) -> None:
+        self.computed, self.pages, self.page_table, self.draft = 0, [], [], []
 
 
 S = TypeVar("S", bound=Sequence)
@@ -58,12 +62,16 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         self._queue.append(sequence)
 
+    @property
+    def running(self) -> list[S]:
+        return self._queue[: self._running]
+
     def reset(self) -> None:
         """Forget all that is cached, whatever state the books are in. Sequences start over."""
         self._cache = PageCache(self._pages, self._page_tokens)
         self._running = 0  # so many sequences, at the front of the queue, hold pages
         for sequence in self._queue:
-            sequence.computed, sequence.pages, sequence.page_table = 0, [], []
+            sequence.start_over()
 
     def plan(self) -> tuple[Step, list[Chunk[S]]]:
         """The next step. Nothing counts as cached until `commit`, so a plan may be dropped."""
@@ -79,12 +87,13 @@ class Scheduler(Generic[S]):
                 if not self._admit(sequence):
                     break
             start = sequence.computed
-            end = min(len(sequence.tokens), start + room)
+            tokens = (sequence.tokens[start : start + room] + sequence.draft)[:room]
+            end = start + len(tokens)
             if not self._grow(sequence, end):
                 break
             first_row, offset = len(step.logit_rows), len(step.tokens) - start
             step.logit_rows.extend(range(offset + max(start, sequence.first_wanted), offset + end))
-            step.tokens.extend(sequence.tokens[start:end])
+            step.tokens.extend(tokens)
             step.positions.extend(range(start, end))
             step.sequences.extend([len(chunks)] * (end - start))
             step.page_tables.append(sequence.page_table)
@@ -94,6 +103,8 @@ class Scheduler(Generic[S]):
     def commit(self, chunks: list[Chunk[S]]) -> None:
         """Record that the planned step has run."""
         for sequence, end, _ in chunks:
+            if sequence.draft:  # only the guesses that the newest token follows were right
+                end, sequence.draft = min(end, len(sequence.tokens) - 1), []
             filled = range(sequence.computed // self._page_tokens, end // self._page_tokens)
             sequence.computed = end
             for number in filled:
@@ -138,7 +149,7 @@ class Scheduler(Generic[S]):
         end = min(start + self._page_tokens, sequence.first_wanted)
         prefix, page = sequence.tokens[:start], sequence.tokens[start:end]
         closest, most = None, 0
-        for peer in self._queue[: self._running]:
+        for peer in self.running:
             common = common_length(peer.tokens[start:end], page)
             if common > most and peer.tokens[:start] == prefix:
                 closest, most = peer, common
@@ -168,5 +179,5 @@ class Scheduler(Generic[S]):
         if sequence.computed % self._page_tokens:
             self._publish(sequence, sequence.computed // self._page_tokens)
         self._cache.release(sequence.pages)
-        sequence.computed, sequence.pages, sequence.page_table = 0, [], []
+        sequence.start_over()
         self._running -= 1

@@ -72,6 +72,14 @@ def test_sizes_that_the_file_cannot_give_are_refused(artifact):
     assert nibblelm.load(artifact, context=50, cache_size=1000).context == 50
 
 
+def test_speculation_is_refused_with_the_reason(artifact, tiny_artifact):
+    for guess in ({"speculate": True}, {"draft": tiny_artifact}):
+        with pytest.raises(NibbleError, match="a whole pass"):
+            nibblelm.load(artifact, **guess)
+    with pytest.raises(NibbleError, match="cannot draft: an xnnpack file"):
+        nibblelm.load(tiny_artifact, draft=artifact)
+
+
 def test_models_keep_their_own_thread_counts(artifact):
     models = [nibblelm.load(artifact, threads=threads) for threads in (2, 1, 256)]
     assert models[1].threads == 1

@@ -1,0 +1,203 @@
+import random
+import sys
+from itertools import count
+
+import numpy as np
+import pytest
+
+import nibblelm
+from nibblelm import NibbleError
+from nibblelm.runtime.drafters import LookupDrafter, ModelDrafter, NgramIndex
+from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.options import Options
+from nibblelm.runtime.requests import Generation
+from nibblelm.runtime.sampler import Sampler
+from nibblelm.runtime.speculation import Speculator
+from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
+from tests.runtime.test_engine import finish, generation, interrupt_at, solo
+from tests.tiny import make_hf_model
+
+
+def greedy(prompt, new, stop_ids=()):
+    sampler = Sampler(Options(temperature=0), len(prompt), VOCAB)
+    return Generation(prompt, sampler, len(prompt) + new, frozenset(stop_ids))
+
+
+def wrong_where(is_wrong):
+    return lambda tokens: logits_after(tokens) * (-1 if is_wrong(tokens) else 1)
+
+
+def drafting(logits=logits_after, context=1000, vocab_size=VOCAB):
+    engine = Engine(FakeProgram(logits=logits), context)
+    return Speculator(ModelDrafter(engine, context, vocab_size, cost=0.1))
+
+
+def test_lookup_agrees_with_a_search_of_the_whole_list():
+    def search(tokens):
+        for size in (8, 4, 2):
+            for end in reversed(range(size, len(tokens))):
+                if tokens[end - size : end] == tokens[-size:]:
+                    extended = tokens.copy()
+                    for offset in range(5):
+                        extended.append(extended[end + offset])
+                    return extended[-5:]
+        return []
+
+    rng, tokens = random.Random(0), []
+    index = NgramIndex(tokens)
+    for _ in range(200):
+        tokens += rng.choices(range(3), k=rng.randint(1, 3))
+        assert index.continuation(5) == search(tokens)
+
+
+def test_lookup_reads_no_more_of_a_long_list_than_of_a_short_one():
+    class Counted(list):
+        read = 0
+
+        def __getitem__(self, part):
+            self.read += len(found := super().__getitem__(part))
+            return found
+
+    def cost_of_a_token(length):
+        index = NgramIndex(tokens := Counted(range(length)))
+        index.continuation(3)
+        tokens.append(-1)
+        tokens.read = 0
+        index.continuation(3)
+        return tokens.read
+
+    assert cost_of_a_token(5000) == cost_of_a_token(50) > 0
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_requests_gets_its_plain_results_and_leaves_a_true_cache(seed):
+    rng = random.Random(seed)
+    program = FakeProgram(page_tokens=rng.choice([1, 2, 4]), max_step_tokens=rng.choice([2, 3, 8]))
+    speculator = drafting(wrong_where(lambda tokens: sum(tokens) % 4 == 0))
+    engine, texts = Engine(program, 32, speculator), [[1]]
+    for _ in range(25):
+        jobs = []
+        for _ in range(rng.randint(1, 3)):
+            # A prompt that goes on as a wrong guess did would find it, were it in the cache.
+            prompt = rng.choice(texts)[: rng.randint(1, 20)]
+            prompt += [int(logits_after(prompt).argmin()), rng.randrange(VOCAB)]
+            jobs.append((prompt, rng.randint(1, 32 - len(prompt)), [rng.randrange(2 * VOCAB)]))
+        requests = [greedy(*job) for job in jobs]
+        for request in requests:
+            engine.submit(request)
+        engine.run_until(lambda: all(request.finished for request in requests))  # noqa: B023
+        texts += [request.tokens for request in requests]
+        assert texts[-len(jobs) :] == [solo(greedy(*job)) for job in jobs]
+    assert 0 < speculator.drafts.accepted < speculator.drafts.drafted
+
+
+def test_right_guesses_save_steps_and_are_all_counted():
+    program, speculator = FakeProgram(), drafting()
+    finish(Engine(program, 200, speculator), greedy([1], 120))
+    assert len(program.steps) < 120 / 3
+    assert speculator.drafts == (120 - len(program.steps),) * 2
+
+
+def test_drafting_backs_off_while_it_misses_and_returns_when_it_hits():
+    program, speculator = FakeProgram(), drafting(wrong_where(lambda tokens: len(tokens) < 100))
+    finish(Engine(program, 200, speculator), greedy([1], 199))
+    assert sum(program.steps[:99]) < 1.4 * 99
+    assert len(program.steps[99:]) < 100 / 2.5
+
+
+def test_a_crowded_step_gets_no_drafts():
+    speculator, requests = drafting(), [greedy([token], 10) for token in range(8)]
+    engine = Engine(FakeProgram(max_step_tokens=64), 200, speculator)
+    for request in requests:
+        engine.submit(request)
+    engine.run_until(lambda: requests[-1].finished)
+    assert speculator.drafts == (0, 0)
+
+
+def test_a_draft_model_stops_at_the_end_of_its_own_context():
+    program = FakeProgram()
+    request = finish(Engine(program, 64, drafting(context=16)), greedy([1], 40))
+    assert request.tokens == solo(greedy([1], 40))
+    assert max(program.steps) > 1
+    assert program.steps[-24:] == [1] * 24
+
+
+def test_a_draft_model_is_never_given_an_id_that_it_lacks():
+    def logits(tokens):
+        assert max(tokens) < 12
+        return logits_after(tokens)
+
+    request = finish(Engine(FakeProgram(), 64, drafting(logits, vocab_size=12)), greedy([15], 40))
+    assert request.tokens == solo(greedy([15], 40))
+
+
+def test_a_broken_draft_model_is_named():
+    speculator = drafting(lambda tokens: np.full(VOCAB, np.nan))
+    request = finish(Engine(FakeProgram(), 64, speculator), greedy([1], 9))
+    assert "draft model" in str(request.error)
+
+
+@pytest.mark.real_model
+def test_ctrl_c_anywhere_leaves_other_requests_and_the_cache_right():
+    first, second = [1, 2, 3], [1, 2, 9]
+    expected = solo(greedy(first, 5)), solo(greedy(second, 5))
+    for point in count():
+        speculator = drafting(wrong_where(lambda tokens: tokens[-1] % 3 == 0), context=16)
+        engine = Engine(FakeProgram(), 16, speculator)
+        mine, other = greedy(first, 5), greedy(second, 5)
+        engine.submit(other)
+        sys.setprofile(interrupt_at(point))
+        try:
+            finish(engine, mine)
+            break
+        except KeyboardInterrupt:
+            mine.finished = True
+        finally:
+            sys.setprofile(None)
+        assert finish(engine, greedy(first, 5)).tokens == expected[0]
+        engine.run_until(lambda: other.finished)  # noqa: B023
+        assert other.tokens == expected[1]
+    assert 0 < speculator.drafts.accepted < speculator.drafts.drafted
+
+
+def test_sampled_text_survives_lookup():
+    speculator = Speculator(LookupDrafter())
+    request = finish(Engine(FakeProgram(), 400, speculator), generation([1], 399))
+    assert request.tokens == finish(Engine(FakeProgram(), 400), generation([1], 399)).tokens
+    assert 0 < speculator.drafts.accepted < speculator.drafts.drafted
+
+
+FEW_TOKENS = {"logit_bias": dict.fromkeys(range(70, 73), 30)}  # so that guesses are often right
+
+
+@pytest.mark.parametrize("way", ["speculate", "draft"])
+@pytest.mark.parametrize("kv_cache", [None, "int8"])
+def test_completions_are_identical(tiny_artifact, tiny_float_artifact, way, kv_cache, monkeypatch):
+    # This draft is larger than its model, and would never be asked.
+    monkeypatch.setattr("nibblelm.runtime.speculation._step_cost", lambda rows: 99 + rows)
+    guess = {"speculate": True} if way == "speculate" else {"draft": tiny_float_artifact}
+    plain = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache)
+    model = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache, **guess)
+    ending = plain.generate("Once", seed=1, max_new_tokens=70, **FEW_TOKENS).text[30:34]
+    for options in (
+        {"temperature": 0},
+        {"temperature": 0, "repetition_penalty": 1.05, "logprobs": 2},
+        {"frequency_penalty": 0.2, "presence_penalty": 0.5, "logprobs": 0, **FEW_TOKENS},
+        {"top_p": 0.5, "top_k": 3, "ignore_eos": True},
+        {"regex": "(ab|cd){20}"},
+        {"stop": ending, **FEW_TOKENS},
+    ):
+        expected, found = (
+            each.generate("Once", seed=1, max_new_tokens=70, **options) for each in (plain, model)
+        )
+        assert found == expected
+    assert plain.drafts is None
+    assert 0 < model.drafts.accepted < model.drafts.drafted
+
+
+def test_what_cannot_work_is_refused(tiny_artifact, export, tmp_path):
+    with pytest.raises(NibbleError, match="Choose one"):
+        nibblelm.load(tiny_artifact, speculate=True, draft=tiny_artifact)
+    other = export(make_hf_model(tmp_path, vocab_size=320, num_hidden_layers=1))
+    with pytest.raises(NibbleError, match="tokenizers differ"):
+        nibblelm.load(tiny_artifact, draft=other)
