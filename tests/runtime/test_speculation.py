@@ -78,9 +78,8 @@ def test_any_mix_of_requests_gets_its_plain_results_and_leaves_a_true_cache(seed
     for _ in range(25):
         jobs = []
         for _ in range(rng.randint(1, 3)):
-            # A prompt that goes on as a wrong guess did would find it, were it in the cache.
             prompt = rng.choice(texts)[: rng.randint(1, 20)]
-            prompt += [int(logits_after(prompt).argmin()), rng.randrange(VOCAB)]
+            prompt += rng.choices(range(VOCAB), k=2)
             jobs.append((prompt, rng.randint(1, 32 - len(prompt)), [rng.randrange(2 * VOCAB)]))
         requests = [greedy(*job) for job in jobs]
         for request in requests:
@@ -89,6 +88,17 @@ def test_any_mix_of_requests_gets_its_plain_results_and_leaves_a_true_cache(seed
         texts += [request.tokens for request in requests]
         assert texts[-len(jobs) :] == [solo(greedy(*job)) for job in jobs]
     assert 0 < speculator.drafts.accepted < speculator.drafts.drafted
+
+
+@pytest.mark.parametrize("length", range(1, 9))
+def test_a_rejected_guess_is_not_cached_as_the_token_that_replaced_it(length):
+    prompt = list(range(length))
+    *_, first, second = text = solo(greedy(prompt, 2))
+    engine = Engine(FakeProgram(), 64, drafting(wrong_where(lambda tokens: True)))
+    finish(engine, greedy(prompt, 9, stop_ids={second} - {first}))
+    request = finish(engine, greedy([*text, 0], 5))
+    assert request.reused > length
+    assert request.tokens == solo(greedy([*text, 0], 5))
 
 
 def test_right_guesses_save_steps_and_are_all_counted():
