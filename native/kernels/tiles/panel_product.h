@@ -106,13 +106,19 @@ void multiply_panel(const PanelProduct& p) {
 template <class Isa>
 void multiply_pair(const PanelProduct& p, int partner) {
   constexpr int kWidth = kPanelRows / Isa::kLanes;
-  const auto tile = p.matrix.encoding == Encoding::kInt4 ? quantized_tile<Isa, 4, 1, kWidth, 2>
-                                                         : quantized_tile<Isa, 8, 1, kWidth, 2>;
-  alignas(64) float sums[2][kPanelRows];
-  tile(p.matrix, p.matrix.data + p.panel * p.matrix.panel_bytes,
-       (partner - p.panel) * p.matrix.panel_bytes, 0, static_cast<const Block*>(p.inputs), sums);
-  finish<Isa>(p.epilogue, p.panel, p.first_token, sums[0]);
-  finish<Isa>(p.epilogue, partner, p.first_token, sums[1]);
+  if constexpr (kWidth > 4) {
+    // In vectors this narrow, two panels' sums would not fit the registers.
+    multiply_panel<Isa>(p);
+    multiply_panel<Isa>({p.matrix, p.inputs, p.epilogue, partner, p.first_token, p.tokens});
+  } else {
+    const auto tile = p.matrix.encoding == Encoding::kInt4 ? quantized_tile<Isa, 4, 1, kWidth, 2>
+                                                           : quantized_tile<Isa, 8, 1, kWidth, 2>;
+    alignas(64) float sums[2][kPanelRows];
+    tile(p.matrix, p.matrix.data + p.panel * p.matrix.panel_bytes,
+         (partner - p.panel) * p.matrix.panel_bytes, 0, static_cast<const Block*>(p.inputs), sums);
+    finish<Isa>(p.epilogue, p.panel, p.first_token, sums[0]);
+    finish<Isa>(p.epilogue, partner, p.first_token, sums[1]);
+  }
 }
 
 }  // namespace nibble
