@@ -29,31 +29,39 @@ class TileSet(NamedTuple):
     architecture: str
     tile_tokens: int
     cores: tuple[str, ...]
+    unpacks: bool = False
 
 
 class Loop(NamedTuple):
     name: str
     function: str  # how its demangled name starts, less the instruction set
-    work: int  # in a pass: multiply-adds, or values rounded
+    work: int  # in a pass: multiply-adds, or values unpacked or rounded
     outermost: bool = False
+    holds: str = "fmla|fmul"  # an instruction that tells it from the function's other loops
 
 
 SETS = [
     TileSet("neon", "armv8-a", 3, ("cortex-a53", "cortex-a72")),
     TileSet("neon-dotprod", "armv8.2-a+dotprod", 4, ("cortex-a55", "neoverse-n1", "neoverse-v2")),
-    TileSet("neon-i8mm", "armv8.2-a+dotprod+i8mm", 4, ("neoverse-n2", "neoverse-v2")),
+    TileSet("neon-i8mm", "armv8.2-a+dotprod+i8mm", 4, ("neoverse-n2", "neoverse-v2"), unpacks=True),
 ]
 
 
 def loops_of(tiles: TileSet) -> list[Loop]:
     """With groups of 32, a block is a pass of a quantized tile's outer loop, scales and all."""
     tokens = tiles.tile_tokens
+    unpacked = [
+        Loop("int4 unpacking", "multiply_unpacked<>", 32 * 32, holds="ushr"),
+        Loop("int4 prefill, unpacked", "pass_tokens<>", 2 * 32 * 32),
+    ]
     return [
-        Loop("int4 decode", "quantized_tile<4, 1, 8>", 32 * 32, outermost=True),
-        Loop("int4 prefill", f"quantized_tile<4, {tokens}, 2>", tokens * 8 * 32, outermost=True),
-        Loop("int8 decode", "quantized_tile<8, 1, 8>", 32 * 32, outermost=True),
-        Loop("int8 prefill", f"quantized_tile<8, {tokens}, 2>", tokens * 8 * 32, outermost=True),
-        Loop("attention", "float_strip<6, 4, nibble::Half>", 6 * 16),
+        Loop("int4 decode", "quantized_tile<4, 1, 8, 1>", 32 * 32, outermost=True),
+        Loop("int4 prefill", f"quantized_tile<4, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True),
+        *(unpacked if tiles.unpacks else []),
+        Loop("int8 decode", "quantized_tile<8, 1, 8, 1>", 32 * 32, outermost=True),
+        Loop("int8 prefill", f"quantized_tile<8, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True),
+        Loop("fp16 attention", "float_strip<6, 4, nibble::Half>", 6 * 16),
+        Loop("int8 attention", "float_strip<6, 4, signed char>", 6 * 16),
         Loop("quantize", "quantize<>", 32, outermost=True),
     ]
 
@@ -70,7 +78,7 @@ def compile_tiles(compiler: str, tiles: TileSet) -> str:
 
 
 def loop_body(assembly: str, loop: Loop) -> list[str]:
-    """The instructions from a label to a branch back to it."""
+    """The instructions from a label to a branch back to it, less any calls."""
     start = re.search(rf"^void nibble::{loop.function}", assembly, re.MULTILINE)
     if not start:
         raise SystemExit(f"The compiler left no function {loop.function}.")
@@ -86,10 +94,9 @@ def loop_body(assembly: str, loop: Loop) -> list[str]:
             instructions.append(line.split("//")[0].strip())
             if (target := instructions[-1].split()[-1]) in labels:
                 bodies.append(instructions[labels[target] :])
-    multiplying = [
-        body for body in bodies if "ret" not in body and re.search("fmla|fmul", " ".join(body))
-    ]
-    return (max if loop.outermost else min)(multiplying, key=len)
+    found = [body for body in bodies if "ret" not in body and re.search(loop.holds, " ".join(body))]
+    body = (max if loop.outermost else min)(found, key=len)
+    return [instruction for instruction in body if not instruction.startswith("bl\t")]
 
 
 def cycles(llvm_mca: str, core: str, body: list[str]) -> float:

@@ -21,6 +21,9 @@ struct ArmFloats : Vectors<4> {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(load<int32_t>(x)))));
   }
 
+  // GCC 12 would widen the lanes one at a time.
+  static NIBBLE_INLINE Ints widen_shorts(Shorts x) { return (Ints)vmovl_u16(x); }
+
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) { store(out, vcvt_f16_f32(x)); }
 
   // Left to itself, clang adds the codes up one at a time.

@@ -1,6 +1,6 @@
-// smmla multiplies two tokens by two rows over eight columns, twice the work of an sdot. Its sums
-// are the same integers, so an odd number of tokens can take sdot and no bit changes. So do int8
-// weights, whose shuffles would use up all that smmla saves.
+// smmla multiplies two tokens by two rows over eight columns, twice the work of an sdot. It needs
+// the weights shuffled, which pays only where a block is unpacked once for many tokens. All else
+// takes sdot: the sums are the same integers, so no bit changes.
 #include "kernels/tiles/arm_dotprod.h"
 #include "kernels/tiles/make_tiles.h"
 
@@ -8,59 +8,47 @@ namespace nibble {
 namespace {
 
 struct I8mm : Dotprod {
-  // Quads 0 and 2, or 1 and 3, of 16 columns: first one token's, then the other's.
-  static NIBBLE_INLINE int8x16_t pair_inputs(const int8_t* first, const int8_t* second, bool odd) {
-    const auto a = load<int32x4_t>(first), b = load<int32x4_t>(second);
-    return (int8x16_t)(odd ? vuzp2q_s32(a, b) : vuzp1q_s32(a, b));
-  }
+  static constexpr bool kUnpacks = true;
+  static constexpr int kRowPairs = kPanelRows / 2;
 
-  // The same 16 columns of rows 0 and 1, or 2 and 3. Low nibbles are quads 0 and 2, high 1 and 3.
-  static NIBBLE_INLINE uint8x16_t pair_rows(const uint8_t* codes, bool upper) {
-    const auto a = load<int32x4_t>(codes), b = load<int32x4_t>(codes + kQuadBytes);
-    return (uint8x16_t)(upper ? vzip2q_s32(a, b) : vzip1q_s32(a, b));
-  }
-
-  template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_pairs(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                      Ints (&dots)[Tokens][Width]) {
-    // Each is two tokens by two rows.
-    int32x4_t squares[Tokens / 2][2 * Width];
+  // Each vector of `out` is two rows by eight columns.
+  static NIBBLE_INLINE void unpack(const uint8_t* codes, uint8_t* __restrict out) {
     NIBBLE_UNROLL
-    for (int column = 0; column < kBlockColumns; column += 16) {
+    for (int at = 0; at < kPanelRows * kBlockColumns / 2; at += sizeof(Ints)) {
+      const auto bytes = load<uint8x16_t>(codes + at);
+      const auto low = (int32x4_t)low_nibbles(bytes), high = (int32x4_t)high_nibbles(bytes);
+      int32x4_t lower = vzip1q_s32(low, high), upper = vzip2q_s32(low, high);
+      asm("" : "+w"(lower), "+w"(upper));  // or clang zips with slow interleaving stores
+      store(out + 2 * at, lower);
+      store(out + 2 * at + sizeof(Ints), upper);
+    }
+  }
+
+  // A lone token is paired with itself.
+  template <int Tokens, int Width>
+  static NIBBLE_INLINE void dot_unpacked(const uint8_t* codes, const Block* x,
+                                         Ints (&dots)[Tokens][Width]) {
+    static_assert(Tokens <= 2 && 2 * Width == kRowPairs);
+    const Block &first = x[0], &second = x[Tokens - 1];
+    const int32x4_t offsets = vcombine_s32(vdup_n_s32(first.offset), vdup_n_s32(second.offset));
+
+    int32x4_t squares[Width][2];  // each is two tokens by two rows
+    NIBBLE_UNROLL
+    for (int column = 0; column < kBlockColumns; column += 8) {
+      const auto inputs =
+          vcombine_s8(vld1_s8(first.codes + column), vld1_s8(second.codes + column));
       NIBBLE_UNROLL
-      for (int r = 0; r < 2 * Width; ++r) {
-        const auto bytes = pair_rows(codes + column / 8 * kQuadBytes + r / 2 * sizeof(Ints), r % 2);
-        NIBBLE_UNROLL
-        for (int t = 0; t + 1 < Tokens; t += 2) {
-          const Block &a = x[t * stride], &b = x[(t + 1) * stride];
-          int32x4_t& square = squares[t / 2][r];
-          if (column == 0) square = vcombine_s32(vdup_n_s32(a.offset), vdup_n_s32(b.offset));
-          const int8_t *first = a.codes + column, *second = b.codes + column;
-          square = vmmlaq_s32(square, pair_inputs(first, second, false), low_nibbles(bytes));
-          square = vmmlaq_s32(square, pair_inputs(first, second, true), high_nibbles(bytes));
-        }
+      for (int pair = 0; pair < kRowPairs; ++pair, codes += sizeof(Ints)) {
+        int32x4_t& square = squares[pair / 2][pair % 2];
+        square = vmmlaq_s32(column == 0 ? offsets : square, inputs, load<int8x16_t>(codes));
       }
       pin(squares);
     }
     NIBBLE_UNROLL
-    for (int t = 0; t + 1 < Tokens; t += 2) {
-      NIBBLE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        const auto lower = (int64x2_t)squares[t / 2][2 * v];
-        const auto upper = (int64x2_t)squares[t / 2][2 * v + 1];
-        dots[t][v] = (Ints)vzip1q_s64(lower, upper);
-        dots[t + 1][v] = (Ints)vzip2q_s64(lower, upper);
-      }
-    }
-  }
-
-  template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Ints (&dots)[Tokens][Width]) {
-    if constexpr (Tokens % 2 == 0) {
-      dot_pairs(codes, x, stride, dots);
-    } else {
-      Dotprod::dot_int4(codes, x, stride, dots);
+    for (int v = 0; v < Width; ++v) {
+      const auto lower = (int64x2_t)squares[v][0], upper = (int64x2_t)squares[v][1];
+      dots[0][v] = (Ints)vzip1q_s64(lower, upper);
+      if constexpr (Tokens == 2) dots[1][v] = (Ints)vzip2q_s64(lower, upper);
     }
   }
 };

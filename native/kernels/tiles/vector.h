@@ -33,6 +33,11 @@ struct Vectors {
     return vector;
   }
 
+  template <class Narrow, class Wide = Ints>  // GCC does not yet know the types above as vectors
+  static NIBBLE_INLINE Wide widen_shorts(Narrow x) {
+    return __builtin_convertvector(x, Wide);
+  }
+
   // Rounds a block of x * inverse to codes, and returns their sum.
   static NIBBLE_INLINE int32_t round_block(const float* x, float inverse, int8_t* codes) {
     int32_t sum = 0;
@@ -73,8 +78,7 @@ NIBBLE_INLINE typename Isa::Floats load_floats(const Element* address) {
   if constexpr (std::is_same_v<Element, Half>) {
     return Isa::load_halves(address);
   } else if constexpr (std::is_same_v<Element, BFloat16>) {
-    const auto shorts = load<typename Isa::Shorts>(address);
-    return (Floats)(__builtin_convertvector(shorts, typename Isa::Ints) << 16);
+    return (Floats)(Isa::widen_shorts(load<typename Isa::Shorts>(address)) << 16);
   } else if constexpr (std::is_same_v<Element, int8_t>) {
     return __builtin_convertvector(Isa::load_bytes(address), Floats);
   } else {
