@@ -25,7 +25,7 @@ endfunction()
 
 add_tiles(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_tiles(avx2 ${avx2})
   add_tiles(avx_vnni ${avx2} -mavxvnni)
   add_tiles(avx512_vnni ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)

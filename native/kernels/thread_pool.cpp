@@ -1,5 +1,6 @@
 #include "kernels/thread_pool.h"
 
+#include <algorithm>
 #include <chrono>
 
 namespace nibble {
@@ -79,9 +80,12 @@ void ThreadPool::dispatch(int count, const void* task, Call call) {
 void ThreadPool::drain(int thread) {
   for (int turn = 0; turn < size(); ++turn) {
     Share& share = shares_[(thread + turn) % size()];
-    while (share.next.load(std::memory_order_relaxed) < share.end) {
-      const int index = share.next.fetch_add(1, std::memory_order_relaxed);
-      if (index < share.end) call_(task_, index, thread);
+    for (int left; (left = share.end - share.next.load(std::memory_order_relaxed)) > 0;) {
+      // A claim waits for all earlier stores, so each takes a third of what is left.
+      const int claimed = (left + 2) / 3;
+      const int first = share.next.fetch_add(claimed, std::memory_order_relaxed);
+      const int end = std::min(first + claimed, share.end);
+      for (int index = first; index < end; ++index) call_(task_, index, thread);
     }
   }
 }

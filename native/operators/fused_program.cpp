@@ -1,9 +1,14 @@
 #include "operators/fused_program.h"
 
+#include <executorch/extension/data_loader/shared_ptr_data_loader.h>
 #include <executorch/extension/tensor/tensor.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <stdexcept>
+#include <system_error>
 
 namespace nibble {
 namespace {
@@ -26,11 +31,26 @@ executorch::extension::TensorPtr view(const std::vector<int32_t>& values) {
   return view(values, {static_cast<int32_t>(values.size())});
 }
 
+// Our own mapping, so as to ask for huge pages: decode sweeps all the weights for every token.
+std::unique_ptr<et::DataLoader> map_file(const std::filesystem::path& path) {
+  const size_t size = std::filesystem::file_size(path);
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  void* data = file < 0 ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
+  const int error = errno;
+  close(file);
+  if (data == MAP_FAILED) throw std::system_error(error, std::generic_category(), "cannot map it");
+#ifdef MADV_HUGEPAGE
+  madvise(data, size, MADV_HUGEPAGE);
+#endif
+  return std::make_unique<executorch::extension::SharedPtrDataLoader>(
+      std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); }), size);
+}
+
 }  // namespace
 
 FusedProgram::FusedProgram(const std::filesystem::path& path, int threads,
                            std::string_view tiles_name)
-    : executor_(threads, tiles_name), module_(path.string(), Module::LoadMode::Mmap) {
+    : executor_(threads, tiles_name), module_(map_file(path)) {
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
   check(module_.load_method(kMethod, nullptr, nullptr, nullptr, executorch_kernels()),
         "load the program");

@@ -105,5 +105,5 @@ class Speculator:
 
 
 def _step_cost(rows: int) -> float:
-    """In steps of one row, which have a kernel of their own. Measured on AVX2."""
-    return 1.0 if rows == 1 else 1.3 + 0.1 * rows
+    """In steps of one row, which wait for memory. Measured on AVX2."""
+    return max(1.0, 0.5 + 0.3 * rows)

@@ -5,6 +5,15 @@
 
 namespace nibble {
 
+// For the first token. These lines are often in another core's cache, and slow to come.
+static NIBBLE_INLINE void prefetch_outputs(const Epilogue& e, ptrdiff_t panel) {
+  const int outputs = e.swiglu ? kPanelRows / 2 : kPanelRows;
+  for (int at : {0, outputs / 2, outputs - 1}) {
+    __builtin_prefetch(e.output + panel * outputs + at, /*for writing*/ 1);
+    if (e.residual) __builtin_prefetch(e.residual + panel * outputs + at);
+  }
+}
+
 template <class Isa>
 NIBBLE_INLINE void finish(const Epilogue& e, ptrdiff_t panel, ptrdiff_t token, float* sums) {
   if (e.bias) {

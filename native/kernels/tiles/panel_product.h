@@ -37,18 +37,23 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
   const ptrdiff_t blocks = matrix.columns / kBlockColumns;
   const int group_blocks = matrix.group_size / kBlockColumns;
 
+  // A panel that takes several passes has each fetch a part of the next, so that memory never
+  // idles.
+  constexpr int kPasses = kPanelRows / (Width * Isa::kLanes);
+  constexpr int kFetched = (kScaleBytes + kBlockBytes) / kPasses;
+  const ptrdiff_t ahead =
+      kPasses == 1 ? kPrefetchBytes : matrix.panel_bytes + row * kPasses / kPanelRows * kFetched;
+
   typename Isa::Floats sums[Panels][Tokens][Width] = {};
   for (const Block* end = x + blocks; x < end;) {
     const Half* scales = reinterpret_cast<const Half*>(weights) + row;
-    NIBBLE_UNROLL
-    for (int p = 0; p < Panels; ++p) prefetch<kScaleBytes>(weights + p * apart + kPrefetchBytes);
     weights += kScaleBytes;
 
     for (int block = 0; block < group_blocks; ++block, ++x, weights += kBlockBytes) {
       NIBBLE_UNROLL
       for (int p = 0; p < Panels; ++p) {
         asm volatile("" : "+r"(x));  // or the first panel's inputs are spilled for the second
-        prefetch<kBlockBytes>(weights + p * apart + kPrefetchBytes);
+        prefetch<kFetched>(weights + p * apart + ahead);
         add_block<Isa, Bits>(scales + p * apart / 2, weights + p * apart + 4 * row, x, blocks,
                              sums[p]);
       }
@@ -68,8 +73,10 @@ void quantized_sums(const PanelProduct& p, const uint8_t* weights, ptrdiff_t tok
                     float (*sums)[kPanelRows]) {
   const Block* x = static_cast<const Block*>(p.inputs) + token * (p.matrix.columns / kBlockColumns);
   with_constant<Isa::kTileTokens>(tokens, [&](auto count) {
-    // A lone token is bound by memory, so it reads the whole panel in one pass.
-    constexpr int kWidth = count == 1 ? kPanelRows / Isa::kLanes : Isa::kTileWidth;
+    // Few tokens leave registers enough to read the whole panel in one pass.
+    constexpr int kWhole = kPanelRows / Isa::kLanes;
+    constexpr bool kFits = count == 1 || count * kWhole <= Isa::kTileTokens * Isa::kTileWidth;
+    constexpr int kWidth = kFits ? kWhole : Isa::kTileWidth;
     for (int row = 0; row < kPanelRows; row += kWidth * Isa::kLanes) {
       quantized_tile<Isa, Bits, count, kWidth>(p.matrix, weights, 0, row, x, sums);
     }
@@ -113,6 +120,8 @@ void multiply_pair(const PanelProduct& p, int partner) {
   } else {
     const auto tile = p.matrix.encoding == Encoding::kInt4 ? quantized_tile<Isa, 4, 1, kWidth, 2>
                                                            : quantized_tile<Isa, 8, 1, kWidth, 2>;
+    prefetch_outputs(p.epilogue, p.panel);
+    prefetch_outputs(p.epilogue, partner);
     alignas(64) float sums[2][kPanelRows];
     tile(p.matrix, p.matrix.data + p.panel * p.matrix.panel_bytes,
          (partner - p.panel) * p.matrix.panel_bytes, 0, static_cast<const Block*>(p.inputs), sums);
