@@ -1,21 +1,35 @@
-"""Quantize a language model to one small file, and run it fast on a CPU without PyTorch."""
+"""Quantize a language model to one small file, and run it fast on a CPU without PyTorch.
+
+The public names are those in `__all__`, here and in `nibblelm.export`. Other modules are private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
+
+__all__ = [
+    "Completion",
+    "Manifest",
+    "Model",
+    "NibbleError",
+    "OptionError",
+    "PromptTooLongError",
+    "Stream",
+    "load",
+]
 
 if TYPE_CHECKING:
-    from nibblelm.runtime.completion import Completion
+    from nibblelm.runtime.completion import Completion, Stream
+    from nibblelm.runtime.manifest import Manifest
     from nibblelm.runtime.model import Model, load
+else:
 
-__all__ = ["Completion", "Model", "NibbleError", "load"]
+    def __getattr__(name: str) -> object:
+        """Import the runtime on first use, so that `nibblelm --help` does not wait for it."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module("nibblelm.runtime.model"), name)
 
-_HOMES = {"Completion": "completion", "Model": "model", "load": "model"}
-
-
-def __getattr__(name: str) -> object:
-    """Import the runtime on first use, so that `nibblelm --help` does not wait for it."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"nibblelm.runtime.{_HOMES[name]}"), name)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

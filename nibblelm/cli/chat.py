@@ -40,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nibblelm.cli.chat_session import COMMANDS, ChatSession, note
     from nibblelm.runtime.conversation import Conversation
+    from nibblelm.runtime.model import core_of
 
     options = flags.sampling_options(args) | flags.template_options(args)
     model = target.load(args)
@@ -47,7 +48,7 @@ def run(args: Namespace) -> None:
     session = ChatSession(model, conversation, args.json, lambda: profile.reporting(args, model))
     # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))
-    with model.watch(print_spans) if args.trace_cache else nullcontext():
+    with core_of(model).engine.watch(print_spans) if args.trace_cache else nullcontext():
         if args.prompt is not None:
             session.reply(args.prompt)
         elif sys.stdin.isatty():

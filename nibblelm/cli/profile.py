@@ -25,7 +25,11 @@ def reporting(args: Namespace, model: Model) -> Iterator[None]:
     if not args.profile:
         yield
         return
-    with model.profile() as profile:
+
+    from nibblelm.runtime.model import core_of
+    from nibblelm.runtime.profile import measuring
+
+    with measuring(core_of(model).engine) as profile:
         yield
     if profile.tokens:
         print(f"\n{table(rows(profile))}", file=sys.stderr)

@@ -93,12 +93,13 @@ def run(args: Namespace) -> None:
         )
     require_extra("The server", "server", "fastapi", "uvicorn")
 
+    from nibblelm.runtime.model import core_of
     from nibblelm.server.serve import is_local, listen, serve
 
     with listen(args.host, args.port) as listener:  # first, since an export may take minutes
         model = target.load(args)
         # A fault in the operator's own constraint or template shows now, not in clients' errors.
-        model.make_reply([0], sampling)
+        core_of(model).make_reply([0], sampling)
         if args.chat_template:
             model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
         if settings.api_key is None and not is_local(listener):

@@ -1,7 +1,7 @@
 """Where a model comes from, as the user named it. Light enough for the command line to import."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
@@ -80,13 +80,23 @@ _SHARD = re.compile(r"consolidated\.\d+\.pth")
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A MODEL, and the flags that say where its files are."""
+
     model: str | None = None  # an alias, a Hugging Face id or a folder
+    _: KW_ONLY
     checkpoint_path: Path | None = None  # stands in for `model`, and wins over it
     tokenizer_path: Path | None = None
     params_path: Path | None = None
     hf_token: str | None = field(default=None, repr=False)
     model_directory: Path | None = None  # holds downloads, in place of the Hugging Face cache
     lora: Path | None = None  # the folder of a PEFT adapter to merge
+
+    def __post_init__(self) -> None:
+        """Paths may be given as strings, and a folder as a Path."""
+        for name, value in vars(self).items():
+            if value is not None:
+                kind = str if name in ("model", "hf_token") else Path
+                object.__setattr__(self, name, kind(value))
 
 
 def find_alias(model: str) -> str | None:

@@ -1,29 +1,33 @@
 """Many prompts through one engine, with their results in order."""
 
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.completion import Completion
-from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.core import Core
 from nibblelm.runtime.options import check_integer
 from nibblelm.runtime.prompts import Prompt
 from nibblelm.runtime.reply import Reply
 
 BATCH_SIZE = 32
+MAX_BATCH_SIZE = 1024  # four steps' worth: more would only wait in memory
 MAX_WAITING = 1024  # results that may pile up behind a long reply
 
 Job = tuple[Prompt, Mapping[str, Any]]  # a prompt and its options
 
 
+def check_batch_size(batch_size: int) -> None:
+    check_integer("batch_size", batch_size, least=1)
+    if batch_size > MAX_BATCH_SIZE:
+        raise OptionError(f"The batch size must be at most {MAX_BATCH_SIZE:,}, not {batch_size:,}.")
+
+
 def complete_in_order(
-    engine: Engine,
-    make_reply: Callable[[Prompt, Mapping[str, Any]], Reply],
-    jobs: Iterable[Job | NibbleError],
-    batch_size: int,
+    core: Core, jobs: Iterable[Job | NibbleError], batch_size: int
 ) -> Generator[Completion | NibbleError, None, None]:
     """A job is read only when there is room for it. One that fails has its error for a result."""
-    check_integer("batch_size", batch_size, least=1)
+    check_batch_size(batch_size)
     unread = enumerate(jobs)
     running: dict[int, Reply] = {}
     results: dict[int, Completion | NibbleError] = {}
@@ -37,7 +41,7 @@ def complete_in_order(
                 results[index] = job
                 continue
             try:
-                running[index] = make_reply(*job)
+                running[index] = core.make_reply(*job)
                 running[index].start()
             except NibbleError as error:
                 results[index] = error
@@ -63,7 +67,7 @@ def complete_in_order(
                 due += 1
             start_jobs()
             if running:
-                engine.run_until(lambda: any(map(Reply.has_news, running.values())))
+                core.engine.run_until(lambda: any(map(Reply.has_news, running.values())))
                 collect_results()
     finally:
         for reply in running.values():

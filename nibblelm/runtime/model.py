@@ -1,15 +1,12 @@
 """The Python interface: load an artifact, then generate from it."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,25 +15,18 @@ from nibblelm.errors import NibbleError
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.completion import Completion, Stream
+from nibblelm.runtime.core import Core
 from nibblelm.runtime.drafters import choose_drafter
-from nibblelm.runtime.engine import Engine, Span
+from nibblelm.runtime.engine import Engine
 from nibblelm.runtime.manifest import Manifest
 from nibblelm.runtime.many import BATCH_SIZE, Job, complete_in_order
 from nibblelm.runtime.options import Options, check_integer
-from nibblelm.runtime.profile import Profile, measuring
 from nibblelm.runtime.program import Program
-from nibblelm.runtime.prompts import Prompt, PromptEncoder, is_chat
-from nibblelm.runtime.reasoning import OPEN, Phase, ReasoningSplitter
-from nibblelm.runtime.reply import Reply
-from nibblelm.runtime.requests import Generation, Scoring
-from nibblelm.runtime.sampler import Sampler
+from nibblelm.runtime.prompts import Prompt, PromptEncoder
+from nibblelm.runtime.requests import Scoring
 from nibblelm.runtime.speculation import Drafter, Drafts, Speculator
-from nibblelm.runtime.stops import StopFilter
 from nibblelm.runtime.threads import choose_threads
-from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer, open_tokenizer
-
-if TYPE_CHECKING:
-    from nibblelm.runtime.constraint import ConstraintCompiler
+from nibblelm.runtime.tokenizer import Tokenizer, open_tokenizer
 
 
 class Model:
@@ -57,10 +47,10 @@ class Model:
         self.context = context
         self.kernels = program.kernels
         self.kv_cache = program.kv_cache
-        self._tokenizer = tokenizer
-        self._prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
         self._speculator = None if drafter is None else Speculator(drafter)
-        self._engine = Engine(program, cache_tokens or context, self._speculator)
+        prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
+        engine = Engine(program, cache_tokens or context, self._speculator)
+        self._core = Core(manifest, context, tokenizer, prompts, engine)
 
     @property
     def drafts(self) -> Drafts | None:
@@ -83,7 +73,7 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
-        return Stream(self.make_reply(prompt, options).follow())
+        return Stream(self._core.make_reply(prompt, options).follow())
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **options: Any
@@ -103,21 +93,21 @@ class Model:
         self, jobs: Iterable[Job | NibbleError], *, batch_size: int = BATCH_SIZE
     ) -> Generator[Completion | NibbleError, None, None]:
         """As `generate_many`, for (prompt, options) pairs. Errors are yielded, not raised."""
-        return complete_in_order(self._engine, self.make_reply, jobs, batch_size)
+        return complete_in_order(self._core, jobs, batch_size)
 
     def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.
 
         The rows before `start` are left out, so those tokens may come from the cache.
         """
-        ids = self._prompts.check_ids(token_ids, reserve=0)
+        ids = self._core.prompts.check_ids(token_ids, reserve=0)
         check_integer("start", start, least=0)
         if start >= len(ids):
             raise NibbleError(f"start is {start:,}, but there are only {len(ids):,} tokens.")
         request = Scoring(ids, self.manifest.vocab_size, int(start))
         try:
-            self._engine.submit(request)
-            self._engine.run_until(lambda: request.finished)
+            self._core.engine.submit(request)
+            self._core.engine.run_until(lambda: request.finished)
         finally:
             request.finished = True
         if request.error:
@@ -129,71 +119,26 @@ class Model:
 
         With `literal`, what spells a control token stays text.
         """
-        return self._prompts.encode_text(text, literal)
+        return self._core.prompts.encode_text(text, literal)
 
     def clear_cache(self) -> None:
         """Forget all cached prefixes, so that the next prompt is computed in full."""
-        self._engine.clear_cache()
+        self._core.engine.clear_cache()
 
     def prompt_ids(
         self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        return self._prompts.encode(prompt, template_args)
-
-    def profile(self) -> AbstractContextManager[Profile]:
-        """Measure where the time in a `with` block goes."""
-        return measuring(self._engine)
-
-    def watch(self, watcher: Callable[[list[Span]], None]) -> AbstractContextManager[None]:
-        """Within a `with` block, tell `watcher` which positions each step wrote."""
-        return self._engine.watch(watcher)
+        return self._core.prompts.encode(prompt, template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A control token: b""."""
-        return self._tokenizer.token_bytes(token_id)
+        return self._core.tokenizer.token_bytes(token_id)
 
-    def run_until(self, ready: Callable[[], bool]) -> None:
-        """Move all started replies on. Not public: it and `make_reply` are for the server."""
-        self._engine.run_until(ready)
 
-    def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
-        """Check, tokenize and compile all that a reply needs, without starting it."""
-        settings = Options.from_keywords(options)
-        ids = self.prompt_ids(prompt, settings.template_args)
-        phase, mask = Phase.THOUGHT if self._opens_thought(ids) else Phase.START, None
-        starts_text = is_chat(prompt) or not any(map(self._tokenizer.token_bytes, ids))
-        if settings.constraint:
-            mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
-            # The text must be all that matched, unless a grammar lets it open with a thought.
-            if phase is Phase.START and settings.grammar is None:
-                phase, starts_text = Phase.ANSWER, False
-        limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
-        request = Generation(
-            ids,
-            Sampler(settings, len(ids), self.manifest.vocab_size, mask),
-            max_length=min(len(ids) + limit, self.context),
-            stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
-        )
-        return Reply(
-            self._engine,
-            request,
-            Detokenizer(self._tokenizer, starts_text),
-            ReasoningSplitter(phase),
-            StopFilter(settings.stop_strings),
-        )
-
-    def _opens_thought(self, ids: list[int]) -> bool:
-        """Some templates write the opening tag themselves, and a line break after it."""
-        ending = map(Detokenizer(self._tokenizer, starts_text=False).push, ids[-len(OPEN) - 2 :])
-        return "".join(ending).rstrip().endswith(OPEN)
-
-    @cached_property
-    def _constraints(self) -> ConstraintCompiler:
-        from nibblelm.runtime.constraint import ConstraintCompiler
-
-        manifest = self.manifest
-        return ConstraintCompiler(self._tokenizer, manifest.vocab_size, manifest.text.stop_ids)
+def core_of(model: Model) -> Core:
+    """For nibblelm's own use: what `Model` keeps out of its public face."""
+    return model._core
 
 
 def load(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
-from nibblelm.runtime.model import Model
+from nibblelm.runtime.model import Model, core_of
 from nibblelm.runtime.reply import Reply
 from nibblelm.server.errors import ApiError
 
@@ -86,7 +86,7 @@ class Driver:
     """Runs within a `with` block, and sleeps while there is no job."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self._engine = core_of(model).engine
         self._jobs: tuple[Job, ...] = ()  # replaced, never changed, so reading takes no lock
         self._changed = threading.Condition()
         self._is_closed = False
@@ -123,7 +123,7 @@ class Driver:
     def _run(self) -> None:
         while self._wait_for_jobs():
             try:
-                self._model.run_until(lambda: any(map(Job.has_news, self._jobs)))
+                self._engine.run_until(lambda: any(map(Job.has_news, self._jobs)))
                 for job in self._jobs:
                     try:
                         job.collect()

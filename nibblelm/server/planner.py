@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
-from nibblelm.runtime.model import Model
+from nibblelm.runtime.model import Model, core_of
 from nibblelm.runtime.options import CONSTRAINTS
 from nibblelm.runtime.reply import Reply
 from nibblelm.runtime.tokenizer import CALL_OPEN
@@ -37,6 +37,7 @@ class Planner:
 
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self._model = model
+        self._make_reply = core_of(model).make_reply
         self._defaults = {**model.manifest.text.sampling, **defaults}
         self._template_args = self._defaults.pop("template_args", {})
 
@@ -77,7 +78,7 @@ class Planner:
         if functions := callable_functions(request):
             arguments["tools"] = [template_tool(tool) for tool in request.tools]
             if (schema := options.get("json_schema")) is not None:
-                self._model.make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
+                self._make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
             if grammar := call_grammar(request, schema):
                 options = _constrained(options, grammar=grammar)
         self._check_names(messages, arguments)
@@ -113,7 +114,7 @@ class Planner:
         seed = options.get("seed")
         seeds = [None] * n if seed is None else range(seed, seed + n)
         return [
-            self._model.make_reply(prompt, options | {"seed": seed})
+            self._make_reply(prompt, options | {"seed": seed})
             for prompt in prompts
             for seed in seeds
         ]

@@ -9,6 +9,7 @@ import nibblelm
 from nibblelm.errors import PromptTooLongError
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.conversation import Conversation
+from nibblelm.runtime.model import core_of
 from nibblelm.runtime.tokenizer import open_tokenizer
 from nibblelm.runtime.transcript import Transcript, Turn
 from tests.conftest import SMOL
@@ -83,7 +84,7 @@ def test_a_turn_reads_only_the_new_message_and_its_template(answering):
     model = answering("the little girl")
     chat, spans = Conversation(model), []
     first = chat.answer("Hello")
-    with model.watch(spans.extend):
+    with core_of(model).engine.watch(spans.extend):
         second = chat.answer("why")
     new = model.tokenize("<|im_end|>\n<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\n")
     assert spans[0].start == first.prompt_tokens + len(first.token_ids)

@@ -9,6 +9,7 @@ import pytest
 import nibblelm
 from nibblelm import NibbleError
 from nibblelm.runtime.artifact import Artifact
+from nibblelm.runtime.model import core_of
 from nibblelm.runtime.tokenizer import open_tokenizer
 
 
@@ -39,7 +40,7 @@ def test_a_bad_job_has_its_error_in_its_place(model):
 
 def test_replies_that_need_no_step_are_not_kept(model):
     list(model.generate_many(["a"] * 50, max_new_tokens=0))
-    assert not model._engine._scheduler._queue
+    assert not core_of(model).engine._scheduler._queue
 
 
 def test_a_message_nested_too_deeply_fails_alone(model):
@@ -52,7 +53,7 @@ def test_a_message_nested_too_deeply_fails_alone(model):
 @pytest.mark.parametrize("length", [9, 32, 73, 96])
 def test_a_shared_system_prompt_is_prefilled_once(model, length):
     system, written = list(range(3, 3 + length)), []
-    with model.watch(written.extend):
+    with core_of(model).engine.watch(written.extend):
         list(model.generate_many([[*system, 100 + n] for n in range(20)], max_new_tokens=1))
     assert sum(span.end - span.start for span in written) == len(system) + 20
 

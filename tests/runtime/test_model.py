@@ -12,6 +12,8 @@ import nibblelm
 from nibblelm import NibbleError
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.model import core_of
+from nibblelm.runtime.profile import measuring
 from nibblelm.runtime.requests import Scoring
 from nibblelm.runtime.tokenizer import open_tokenizer
 from tests.runtime.fakes import FakeProgram
@@ -202,7 +204,7 @@ def test_the_cache_keeps_within_its_size(tiny_artifact):
 
 
 def test_a_profile_accounts_for_all_the_time(model):
-    with model.profile() as profile:
+    with measuring(core_of(model).engine) as profile:
         model.generate([5, 6, 7], max_new_tokens=10, ignore_eos=True)
     assert profile.tokens == 12
     assert {"linear_v1", "attention_v1", "sampling", "detokenizing"} < profile.parts.keys()

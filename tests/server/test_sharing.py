@@ -15,6 +15,7 @@ import pytest
 import nibblelm
 from benchmarks.server import CHAT, TOPICS, question, serving, soak
 from nibblelm.runtime.artifact import Artifact
+from nibblelm.runtime.model import core_of
 from nibblelm.runtime.tokenizer import open_tokenizer
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
@@ -99,13 +100,13 @@ def test_no_step_runs_for_a_client_that_has_left(faked, leaves_after):
             left.wait(60)
 
     async def scenario(driver):
-        running, queued = (model.make_reply([token] * 40, {}) for token in (5, 6))
+        running, queued = (core_of(model).make_reply([token] * 40, {}) for token in (5, 6))
         with driver.running([running, queued]) as job:
             await asyncio.to_thread(reached.wait, 60)
         left.set()
         await finish(job)
 
-    with model.watch(pause), Driver(model) as driver:
+    with core_of(model).engine.watch(pause), Driver(model) as driver:
         asyncio.run(scenario(driver))
     assert (len(program.steps), driver.sequences) == (leaves_after, 0)
 
@@ -115,7 +116,7 @@ def test_the_driver_outlives_a_failure(faked, fault):
     model, _ = faked(lambda tokens: fault() if tokens[0] == 13 else np.arange(384))
 
     async def answer(driver, token):
-        with driver.running([model.make_reply([token], {"max_new_tokens": 3})]) as job:
+        with driver.running([core_of(model).make_reply([token], {"max_new_tokens": 3})]) as job:
             return await finish(job)
 
     with Driver(model) as driver:
