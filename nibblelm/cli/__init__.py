@@ -43,8 +43,20 @@ EXAMPLES = """\
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. Wrong usage exits with 2, as argparse does."""
-    argv = sys.argv[1:] if argv is None else argv
-    args = torchchat.parse(build_parser(argv), argv)
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:  # whoever started us has closed it
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115, PTH123
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return fail("interrupted")
+
+
+def _run(argv: Sequence[str]) -> int:
+    parser = build_parser(argv)
+    if not argv:
+        parser.exit(2, parser.format_help())
+    args = torchchat.parse(parser, argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what a locale cannot
     # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
@@ -57,13 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except NibbleError as error:
         return fail(str(error))
     except BrokenPipeError:
-        # Python flushes stdout once more at exit, and would complain again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return fail("stopped, because the reader of the output closed it")
     except OSError as error:
         return fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except KeyboardInterrupt:
-        return fail("interrupted")
+    except MemoryError:
+        return fail("out of memory. Try a smaller context, batch or model.")
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     return 0
@@ -75,7 +85,9 @@ def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
         description=DESCRIPTION,
         epilog=f"examples:\n{EXAMPLES}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     # Once a command is named, the others would only slow its start.
     for name in argv[:1] if argv and argv[0] in COMMANDS else COMMANDS:
@@ -95,6 +107,20 @@ def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     return parser
 
 
+class _Version(argparse.Action):
+    """Unlike argparse's own, it looks the version up only when asked, since that is slow."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"nibblelm {version('nibblelm')}")
+        parser.exit()
+
+
 def fail(message: str) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:  # a closed pipe or a full disk, of which Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     print(f"nibblelm: {message}", file=sys.stderr)
     return 1

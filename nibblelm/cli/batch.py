@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import nibblelm
 from nibblelm.cli import flags, profile, target
-from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars
 from nibblelm.errors import NibbleError
+from nibblelm.extras import require_extra
 from nibblelm.progress import silent
 
 if TYPE_CHECKING:
@@ -58,12 +58,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nibblelm.batch.rows import Settings
     from nibblelm.batch.source import open_source, read_lines
+    from nibblelm.runtime.many import check_batch_size
 
     if args.file is None:
         if args.model is None or args.pte_path is None:
             raise flags.UsageError("name a TARGET and a FILE of prompts")
         args.model, args.file = None, Path(args.model)
     check_output(args)
+    check_batch_size(args.batch_size)
     options = flags.sampling_options(args) | flags.template_options(args)
     seed = options.pop("seed", 0)
     stdout = sys.stdout.buffer  # before Ray's is diverted

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import megabytes, print_json, table
+from nibblelm.cli.output import counter, megabytes, print_json, table
 
 EXAMPLES = """\
   nibblelm bench smol.pte --threads 2
@@ -41,6 +41,7 @@ def run(args: Namespace) -> None:
         depths=args.depth,
         repeats=args.repeats,
         threads=args.threads,
+        progress=counter,
     )
     if args.json:
         print_json(asdict(report))

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import print_json, table
+from nibblelm.cli.output import counter, print_json, table
 from nibblelm.errors import NibbleError
 
 EXAMPLES = """\
@@ -38,6 +38,7 @@ def run(args: Namespace) -> None:
         max_probes=args.max_probes,
         checksums=not args.skip_checksums,
         threads=args.threads,
+        progress=counter,
     )
     if args.json:
         print_json({"passed": not report.failures, **asdict(report)})

@@ -3,8 +3,8 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import target
-from nibblelm.cli.extras import require_extra
 from nibblelm.errors import NibbleError
+from nibblelm.extras import require_extra
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 

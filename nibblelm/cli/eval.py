@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import print_json, progress_bars, table
 from nibblelm.errors import NibbleError
+from nibblelm.extras import require_extra
 
 if TYPE_CHECKING:
     from nibblelm.verify.cases import CasesScore

@@ -1,13 +1,13 @@
 """Quantize a model and write it as one self-contained file."""
 
 import sys
-import warnings
 from argparse import ArgumentParser, Namespace
+from importlib import import_module
 from pathlib import Path
 
 from nibblelm.cli import flags
-from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars, table
+from nibblelm.extras import EXPORTER, require_extra
 
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
@@ -17,8 +17,6 @@ EXAMPLES = """\
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
-
-EXPORT_EXTRA = ("torch", "executorch", "torchao", "flatbuffers", "safetensors")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -107,10 +105,7 @@ def run(args: Namespace) -> None:
 
 
 def prepare_to_export(what: str) -> None:
-    import logging
-
-    require_extra(what, "export", *EXPORT_EXTRA)
-    # Hide what torch, torchao and ExecuTorch say about each other. No user can mend it.
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # its CUDA kernels do not load on a CPU
-    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # torchao uses an old API
-    warnings.filterwarnings("ignore", message=".*LeafSpec", category=FutureWarning)
+    require_extra(what, "export", *EXPORTER)
+    with progress_bars() as progress:  # apart from the later bars, since a download comes between
+        for _ in progress(1, "Loading PyTorch"):
+            import_module("nibblelm.export")

@@ -25,13 +25,13 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar on stderr for each stage of the work. A log gets each bar once, as it ended."""
+    """A bar on stderr for each stage of the work. A log gets each bar once, as it ends."""
     from rich import progress as bars
     from rich.console import Console
 
     display = bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
+        bars.TextColumn("{task.description:<29}", markup=False),  # so that a log's bars line up
+        bars.BarColumn(20),
         bars.MofNCompleteColumn(),
         bars.TimeElapsedColumn(),
         bars.TextColumn("left:"),
@@ -42,15 +42,36 @@ def progress_bars() -> Iterator[Progress]:
     )
 
     def track(steps: int, description: str, /) -> Iterator[int]:
-        display.start()  # not sooner: a download draws bars of its own
+        if display.console.is_interactive:
+            display.start()  # not sooner: a download draws bars of its own
         task = display.add_task(description, total=steps)
         display.advance(task, 0)  # so that the first step already gives an estimate
         for step in range(steps):
             yield step
             display.advance(task)
+        if not display.console.is_interactive:
+            display.console.print(
+                display.make_tasks_table(t for t in display.tasks if t.id == task)
+            )
+            display.remove_task(task)
 
     try:
         yield track
     finally:
-        if display.tasks:
+        if display.live.is_started:
             display.stop()
+
+
+def counter(steps: int, description: str, /) -> Iterator[int]:
+    """A count on a terminal, rubbed out at the end. Unlike bars, it disturbs no measurement."""
+    try:
+        for step in range(steps):
+            _overwrite_line(f"{description}: {step + 1} of {steps}")
+            yield step
+    finally:
+        _overwrite_line("")
+
+
+def _overwrite_line(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"{text:<40}", end="\r", file=sys.stderr, flush=True)

@@ -5,7 +5,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.extras import require_extra
+from nibblelm.extras import require_extra
 from nibblelm.server.settings import Settings
 
 ALIASES = ("serve",)

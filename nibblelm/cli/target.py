@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 import nibblelm
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
-from nibblelm.cli.extras import require_extra
 from nibblelm.cli.output import progress_bars
 from nibblelm.errors import NibbleError
+from nibblelm.extras import require_extra
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from nibblelm.errors import NibbleError
+from nibblelm.progress import Progress, silent
 from nibblelm.runtime.acceptance import MEMBER, AcceptanceTest, Probe
 from nibblelm.runtime.artifact import Artifact, damaged, program_digest
 from nibblelm.runtime.threads import choose_threads
@@ -75,6 +76,7 @@ def check_artifact(
     max_probes: int | None = None,
     checksums: bool = True,
     threads: int | None = None,
+    progress: Progress = silent,
 ) -> Report:
     """Replay the stored test. Raises only if the file or its test cannot be read."""
     max_kl = DEFAULT_MAX_KL if max_kl is None else max_kl
@@ -88,7 +90,7 @@ def check_artifact(
     kernels = replayer.model.kernels
     verdicts.append(_judge_tokenizer(replayer, probes))
     try:
-        results = [replayer.replay(probe) for probe in probes]
+        results = [replayer.replay(probes[index]) for index in progress(len(probes), "Probe")]
     except NotFiniteError as error:
         remedy = "The weights are damaged, or the arithmetic overflows: try --dtype fp32."
         return Report([*verdicts, Verdict("logits", False, str(error), remedy)], kernels)

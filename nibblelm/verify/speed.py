@@ -12,6 +12,7 @@ from typing import Literal
 
 import nibblelm
 from nibblelm.errors import NibbleError
+from nibblelm.progress import Progress, silent
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.completion import Completion
 from nibblelm.runtime.manifest import Manifest
@@ -91,6 +92,7 @@ def benchmark(
     depths: Sequence[int] = (0,),
     repeats: int = 5,
     threads: int | None = None,
+    progress: Progress = silent,
 ) -> Report:
     """Time prefill, and decode at each depth. Default sizes shrink to fit a short context."""
     limit = Artifact.open(path).manifest.max_context
@@ -106,10 +108,13 @@ def benchmark(
     model = nibblelm.load(path, threads=threads, context=context)
     cold_run(model, prefill, 2)  # pages the weights in
 
-    runs = [prefill_rate(cold_run(model, prefill, 1)).per_second for _ in range(repeats)]
+    def repeat(label: str, prompt_tokens: int, new_tokens: int) -> list[Completion]:
+        return [cold_run(model, prompt_tokens, new_tokens) for _ in progress(repeats, label)]
+
+    runs = [prefill_rate(completion).per_second for completion in repeat("Prefill", prefill, 1)]
     results = [Result("prefill", prefill, 0, median(runs), tuple(runs))]
     for depth in depths:
-        completions = [cold_run(model, max(1, depth), decode + 1) for _ in range(repeats)]
+        completions = repeat(f"Decode at depth {depth}", max(1, depth), decode + 1)
         runs = [decode_rate([completion]).per_second for completion in completions]
         results.append(Result("decode", decode, depth, median(runs), tuple(runs)))
     return Report(
