@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TOOLS := $(VENV)/.tools
 INSTALLED := $(VENV)/.installed
 GIBBERISH := PATH="$(abspath $(BIN)):$$PATH" ci/gibberish
+README := $(BIN)/python ci/readme
 ARM := $(BIN)/python ci/arm
 
 NATIVE_SOURCES := $(shell find native -type f)
@@ -17,6 +19,7 @@ demo: $(INSTALLED)
 test: lint browser
 	$(BIN)/pytest -m "not slow"
 	$(GIBBERISH)
+	$(README)
 	$(ARM)
 
 test-quick: lint
@@ -25,6 +28,7 @@ test-quick: lint
 test-full: lint browser
 	$(BIN)/pytest
 	$(GIBBERISH)
+	$(README)
 	$(ARM)
 
 gibberish: $(INSTALLED)
@@ -61,9 +65,13 @@ $(BIN)/pip:
 PRINT_REQUIREMENTS := import tomllib; toml = tomllib.load(open("pyproject.toml", "rb")); \
 	print(*toml["build-system"]["requires"], *toml["project"]["optional-dependencies"]["export"], sep="\n")
 
-$(INSTALLED): pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) | $(BIN)/pip
-	$(BIN)/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
+$(TOOLS): pyproject.toml | $(BIN)/pip
+	@$(BIN)/python -c '$(PRINT_REQUIREMENTS)' > $(VENV)/requirements.txt
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet --requirement $(VENV)/requirements.txt --group dev
+	$(BIN)/pip install --requirement $(VENV)/requirements.txt --group dev
+	@touch $@
+
+$(INSTALLED): $(TOOLS) CMakeLists.txt $(NATIVE_SOURCES)
+	@echo "Compiling the kernels, which takes a minute or two."
 	$(BIN)/pip install --quiet --no-build-isolation --editable ".[server,export,ray]"
-	touch $@
+	@touch $@
