@@ -1,5 +1,6 @@
 """The float decoder behind the runtime's protocol: a reference to compare an artifact with."""
 
+import math
 import os
 from dataclasses import asdict, replace
 from functools import partial
@@ -123,7 +124,8 @@ def load_eager(
     with memory_of(place, "the model in fp32. Export it, and run the file"):
         weights = ResidentWeights(checkpoint, place)
     program, manifest = EagerProgram(weights, threads), _describe(checkpoint, weights.sha256)
-    capacity = choose_capacity(manifest, program, context, cache_size)
+    spare = None if place.type == "cpu" else math.inf  # a GPU refuses what it cannot hold
+    capacity = choose_capacity(manifest, program, context, cache_size, spare)
     return Model(manifest, program, tokenizer, threads, *capacity)
 
 

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import NamedTuple
 
 from nibblelm.errors import NibbleError, OptionError
+from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.manifest import Manifest
 from nibblelm.runtime.options import check_integer
 from nibblelm.runtime.program import Program
@@ -12,6 +13,7 @@ from nibblelm.runtime.program import Program
 # A short context should not keep sequences from running together, so the cache gets this many
 # tokens at least, as long as they fit in this much memory.
 _ROOMY_TOKENS, _ROOMY_BYTES = 8192, 256_000_000
+_PROCESS_BYTES = 100_000_000  # Python, the tokenizer and a step's buffers
 
 
 class Capacity(NamedTuple):
@@ -19,47 +21,83 @@ class Capacity(NamedTuple):
     cache_tokens: int
 
 
+def spare_memory(weight_bytes: int) -> int:
+    """The bytes left beside a model. Weights that leave little are paged in as they are read."""
+    memory = memory_limit()
+    return max(memory - weight_bytes - _PROCESS_BYTES, memory // 4)
+
+
+def require_memory(size: float, spare: float, what: str, remedy: str) -> None:
+    """The system would grant the memory, and kill the process once it was used."""
+    if size > spare:
+        raise NibbleError(
+            f"{what} would take {_megabytes(size)}, and this machine or container has only "
+            f"{int(spare / 1e6):,} MB for that. {remedy}"
+        )
+
+
 def choose_capacity(
-    manifest: Manifest, program: Program, context: int | None, cache_size: float | None
+    manifest: Manifest,
+    program: Program,
+    context: int | None,
+    cache_size: float | None,
+    spare: float | None = None,
 ) -> Capacity:
+    """What was asked for must fit in `spare` bytes, and the defaults shrink until they do."""
     if context is not None:
         check_integer("context", context, least=1)
+        _check_context(manifest, program, context := int(context))
     if cache_size is not None and not (isinstance(cache_size, Real) and 0 < cache_size < math.inf):
         raise OptionError(f"cache_size must be a number of megabytes above 0, not {cache_size!r}.")
+    spare = spare_memory(manifest.weight_bytes) if spare is None else spare
+    token_bytes = program.page_bytes / program.page_tokens
+    if context is not None:
+        fitting = f"Lower the context to {int(spare / token_bytes):,} or less."
+        require_memory(context * token_bytes, spare, f"A context of {context:,} tokens", fitting)
+    default = max(int(min(manifest.default_context, spare / token_bytes)), 1)
     if program.fixed_cache:
-        return _fixed_capacity(program, int(context or manifest.default_context), cache_size)
-    if context is not None and context > manifest.max_context:
-        raise NibbleError(
-            f"A context of {context:,} tokens is more than this model's {manifest.max_context:,}."
-        )
+        return _fixed_capacity(program, context or default, cache_size)
 
     def tokens_in(size: float) -> int:
         return int(size // program.page_bytes) * program.page_tokens
 
     if cache_size is None:
-        context = int(context or manifest.default_context)
-        return Capacity(context, max(context, min(_ROOMY_TOKENS, tokens_in(_ROOMY_BYTES))))
+        context, roomy = context or default, tokens_in(min(_ROOMY_BYTES, spare))
+        return Capacity(context, max(context, min(_ROOMY_TOKENS, roomy)))
 
-    cache_tokens = tokens_in(cache_size * 1e6)
-    context = int(context or min(manifest.default_context, cache_tokens or program.page_tokens))
+    size = min(cache_size, 1e15) * 1e6  # a float cannot hold every integer
+    require_memory(size, spare, "The cache", "Lower the cache size.")
+    cache_tokens = tokens_in(size)
+    context = context or min(default, cache_tokens or program.page_tokens)
     if context > cache_tokens:
         needed = math.ceil(context / program.page_tokens) * program.page_bytes
         raise NibbleError(
-            f"A context of {context:,} tokens needs a cache of {math.ceil(needed / 1e6):,} MB, "
+            f"A context of {context:,} tokens needs a cache of {_megabytes(needed)}, "
             f"not {cache_size:g}. Raise the cache size, or lower the context."
         )
     return Capacity(context, cache_tokens)
 
 
-def _fixed_capacity(program: Program, context: int, cache_size: float | None) -> Capacity:
-    if context > program.page_tokens:
+def _check_context(manifest: Manifest, program: Program, context: int) -> None:
+    if program.fixed_cache and context > program.page_tokens:
         raise NibbleError(
             f"A context of {context:,} tokens is more than the {program.page_tokens:,} that this "
             "file was exported with. Export it with a higher --max-seq-length, or --backend fused."
         )
-    if cache_size is not None and cache_size * 1e6 < program.page_bytes:
+    if context > manifest.max_context:
         raise NibbleError(
-            f"This file's cache was sized at export: {math.ceil(program.page_bytes / 1e6):,} MB, "
+            f"A context of {context:,} tokens is more than this model's {manifest.max_context:,}."
+        )
+
+
+def _fixed_capacity(program: Program, context: int, cache_size: float | None) -> Capacity:
+    if cache_size is not None and cache_size < program.page_bytes / 1e6:
+        raise NibbleError(
+            f"This file's cache was sized at export: {_megabytes(program.page_bytes)}, "
             f"not {cache_size:g}. Export it with a lower --max-seq-length, or --backend fused."
         )
-    return Capacity(context, program.page_tokens)
+    return Capacity(min(context, program.page_tokens), program.page_tokens)
+
+
+def _megabytes(size: float) -> str:
+    return f"{math.ceil(size / 1e6):,} MB"

@@ -10,6 +10,8 @@ from time import perf_counter
 import numpy as np
 from numpy.typing import NDArray
 
+from nibblelm.runtime.capacity import require_memory
+from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.sampler import Sampler
 from nibblelm.runtime.scheduler import Sequence
 
@@ -67,7 +69,10 @@ class Scoring(Request):
 
     def __init__(self, tokens: list[int], vocab_size: int, start: int = 0) -> None:
         super().__init__(tokens)
-        self.logits = np.empty((len(tokens) - start, vocab_size), np.float32)
+        rows = len(tokens) - start
+        what, remedy = f"The logits of {rows:,} tokens", "Ask for fewer at a time."
+        require_memory(rows * vocab_size * 4, memory_limit(), what, remedy)
+        self.logits = np.empty((rows, vocab_size), np.float32)
         self._start = start
         self._filled = 0
 

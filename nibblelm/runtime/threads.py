@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.machine import cpu_quotas, read_setting
 from nibblelm.runtime.options import check_integer
 
 MAX_THREADS = 256
@@ -32,33 +32,15 @@ def linux_cores(allowed: set[int], root: Path) -> int:
     devices = root / "sys/devices"
     folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in allowed}
     # Intel lists its efficiency cores. ARM rates each core, and its small ones are far behind.
-    fast = allowed - _parse_cpu_list(_read(devices / "cpu_atom/cpus")) or allowed
-    capacity = {cpu: int(_read(folders[cpu] / "cpu_capacity") or 0) for cpu in fast}
+    fast = allowed - _parse_cpu_list(read_setting(devices / "cpu_atom/cpus")) or allowed
+    capacity = {cpu: int(read_setting(folders[cpu] / "cpu_capacity") or 0) for cpu in fast}
     highest = max(capacity.values())
     cores = {
-        _read(folders[cpu] / "topology/thread_siblings_list") or cpu
+        read_setting(folders[cpu] / "topology/thread_siblings_list") or cpu
         for cpu in fast
         if 2 * capacity[cpu] >= highest
     }
-    return max(min([len(cores), *_quotas(root)]), 1)
-
-
-def _quotas(root: Path) -> Iterator[int]:
-    """The whole CPUs granted by this process's cgroups and by each one above them."""
-    mount = root / "sys/fs/cgroup"
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, name = line.split(":", 2)
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            if not controllers:  # version 2
-                quota, _, period = _read(mount / level / "cpu.max").partition(" ")
-            elif "cpu" in controllers.split(","):
-                quota = _read(mount / "cpu" / level / "cpu.cfs_quota_us")
-                period = _read(mount / "cpu" / level / "cpu.cfs_period_us")
-            else:
-                break
-            if quota.isdigit():  # "max" and "-1" mean no limit
-                yield int(quota) // int(period)
+    return max(min([len(cores), *cpu_quotas(root)]), 1)
 
 
 def _macos_cores() -> int:
@@ -77,11 +59,3 @@ def _parse_cpu_list(text: str) -> set[int]:
     """The CPUs in a list such as "0-3,8"."""
     spans = [span.split("-") for span in text.split(",") if span]
     return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
-
-
-def _read(path: Path) -> str:
-    """A kernel file's text, or nothing where this kernel does not offer it."""
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
