@@ -1,48 +1,132 @@
 """Reading users' text files, and writing so that a reader never sees a part of a file."""
 
 import errno
+import fcntl
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from nibblelm.errors import NibbleError
 
+T = TypeVar("T")
 
-def read_text(path: Path) -> str:
+MAX_TEXT_BYTES = 256 << 20
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")  # of a file that has a JSON value on each line
+
+_WORK_PREFIX, _WORK_SUFFIX, _OWNER = ".nibblelm-", ".work", ".owner"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8, with or without a BOM, and with any system's line endings."""
+    with path.open("rb") as file:
+        content = file.read(max_bytes + 1)  # a pipe does not tell its size
+    if len(content) > max_bytes:
+        raise NibbleError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise NibbleError(f"{path} is not UTF-8 text (at byte {error.start:,}).") from None
+        raise not_utf8(path, _line_at(error.object, error.start)) from None
+    if "\0" in text:  # UTF-16 without a BOM is valid UTF-8, of other characters
+        raise not_utf8(path, _line_at(content, content.index(0)))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json_lines(path: Path, row_type: Any) -> Iterator[Any]:
+def not_utf8(path: Path, line: int) -> NibbleError:
+    return NibbleError(f"{path} is not UTF-8 text, at line {line:,}. Save it as UTF-8.")
+
+
+def parse_json(text: str, shape: type[T]) -> T:
+    """Every fault is a ValueError, whose message gives the line if there are several."""
+    try:
+        return msgspec.json.decode(text, type=shape)
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        message = str(error) if text.strip() else "It is empty"
+        if "\n" in text and (place := re.search(r"\(byte (\d+)\)$", message)):
+            message = f"{message[: place.start()]}(line {_line_at(text.encode(), int(place[1]))})"
+        raise ValueError(message) from None
+
+
+def read_json(path: Path, shape: type[T]) -> T:
+    try:
+        return parse_json(read_text(path), shape)
+    except ValueError as error:
+        raise NibbleError(f"Cannot read {path}: {error}") from None
+
+
+def read_json_lines(path: Path, row_type: Any, max_bytes: int = MAX_TEXT_BYTES) -> Iterator[Any]:
     """The rows of a JSON Lines file, each checked against `row_type`."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, max_bytes).split("\n"), 1):
         if line.strip():
             try:
-                yield msgspec.json.decode(line, type=row_type)
-            except msgspec.DecodeError as error:
-                raise NibbleError(f"{path}, line {number}: {error}") from None
+                yield parse_json(line, row_type)
+            except ValueError as error:
+                raise NibbleError(f"{path}, line {number} (read as one row): {error}") from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty draft beside `path`, which takes that name if the block succeeds."""
+    """Yield an empty draft, which takes the name `path` if the block succeeds."""
     if path.exists() and not path.is_file():  # renaming would destroy a device such as /dev/null
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
-    try:
-        draft.touch(exist_ok=False)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
+    with work_folder(beside=path) as folder:
+        draft = folder / "draft.partial"
+        draft.touch()
         yield draft
         with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+
+
+@contextmanager
+def work_folder(beside: Path | None = None) -> Iterator[Path]:
+    """A temporary folder beside a file, or among the system's.
+
+    Its owner holds a lock in it. So one that a killed process left is known, and goes as soon as
+    another is made in the same place.
+    """
+    parent = beside.parent if beside else Path(tempfile.gettempdir())
+    try:
+        _remove_abandoned(parent)
+        folder = Path(tempfile.mkdtemp(_WORK_SUFFIX, _WORK_PREFIX, parent))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(beside or parent)) from None
+    try:
+        with naming_full_disk(beside or parent), (folder / ".new").open("wb") as lock:
+            with suppress(OSError):  # without locks, a file system's folders are never abandoned
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                Path(lock.name).rename(folder / _OWNER)  # so nobody finds it before it is held
+            yield folder
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def naming_full_disk(name: Path | str) -> Iterator[None]:
+    """The error of a write does not say which file, and so which disk, had no room."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and error.filename is None:
+            error.filename = str(name)
+        raise
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for folder in parent.glob(f"{_WORK_PREFIX}*{_WORK_SUFFIX}"):
+        with suppress(OSError), (folder / _OWNER).open("r+b") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(folder)
+
+
+def _line_at(content: bytes, offset: int) -> int:
+    return content.count(b"\n", 0, offset) + 1

@@ -3,7 +3,9 @@
 import io
 import json
 import random
+from itertools import count, islice, product
 from pathlib import Path
+from string import ascii_lowercase
 
 import torch
 
@@ -55,7 +57,7 @@ def make_hf_model(folder, *, seed=0, model_type="llama", **config_overrides):
         parameter.data = _random_tensor(name, parameter.shape, generator)
     model.save_pretrained(folder)
     _write_json(folder / "generation_config.json", {"bos_token_id": 1, "eos_token_id": [2, 0]})
-    _write_bpe_tokenizer(folder, min(config.vocab_size, 384))
+    _write_bpe_tokenizer(folder, min(config.vocab_size, 384), _padding(config.vocab_size))
     return folder
 
 
@@ -96,7 +98,7 @@ def make_llama2c_checkpoint(folder, *, seed=0, **model_args):
     }
     state["output.weight"] = state["tok_embeddings.weight"]
     torch.save({"model": state, "model_args": args, "iter_num": 0}, folder / "model.pt")
-    _write_sentencepiece(folder, min(args["vocab_size"], 384))
+    _write_sentencepiece(folder, min(args["vocab_size"], 384), _padding(args["vocab_size"]))
     return folder / "model.pt"
 
 
@@ -115,11 +117,20 @@ def _sentences():
     return (" ".join(choose(words, k=12)) for _ in range(200))
 
 
+def _padding(vocab_size):
+    """How many made-up words a large model's tokenizer needs, not to pass for another's."""
+    return vocab_size - 384 if vocab_size > 1024 else 0
+
+
+def _made_up_words():
+    return ("".join(word) for n in count(4) for word in product(ascii_lowercase, repeat=n))
+
+
 def _write_json(path, value):
     path.write_text(json.dumps(value), encoding="utf-8")
 
 
-def _write_bpe_tokenizer(folder, size):
+def _write_bpe_tokenizer(folder, size, padding):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -132,7 +143,14 @@ def _write_bpe_tokenizer(folder, size):
         show_progress=False,
     )
     tokenizer.train_from_iterator(_sentences(), trainer)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer.save(str(path := folder / "tokenizer.json"))
+    if padding:
+        saved = json.loads(path.read_text(encoding="utf-8"))
+        known = saved["model"]["vocab"]
+        spaced = ("Ġ" + word for word in _made_up_words())  # "Ġ" is byte-level BPE's space
+        words = islice((word for word in spaced if word not in known), padding)
+        known |= dict(zip(words, count(len(known))))
+        _write_json(path, saved)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|im_start|>",
@@ -142,7 +160,7 @@ def _write_bpe_tokenizer(folder, size):
     _write_json(folder / "tokenizer_config.json", config)
 
 
-def _write_sentencepiece(folder, size):
+def _write_sentencepiece(folder, size, padding):
     from sentencepiece import SentencePieceTrainer
 
     model = io.BytesIO()
@@ -150,7 +168,8 @@ def _write_sentencepiece(folder, size):
         sentence_iterator=_sentences(),
         model_writer=model,
         model_type="bpe",
-        vocab_size=size,
+        vocab_size=size + padding,
+        user_defined_symbols=[f"▁Q{word}" for word in islice(_made_up_words(), padding)],
         hard_vocab_limit=False,
         byte_fallback=True,
         split_digits=True,

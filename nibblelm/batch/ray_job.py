@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import ray.data
 from nibblelm.batch.rows import Result, Settings, answer_lines
 from nibblelm.batch.source import Line
 from nibblelm.errors import NibbleError
+from nibblelm.files import work_folder
 from nibblelm.runtime.model import Model, load
 
 BATCHES_PER_BLOCK = 4  # a block ends with a thinning batch, and is what a lost worker costs
@@ -52,8 +52,8 @@ class Worker:
     @cached_property
     def _model(self) -> Model:
         # The mapping outlives the file's name, so a worker that is killed leaves no copy behind.
-        with TemporaryDirectory(prefix="nibblelm-") as folder:
-            path = Path(folder, self._assignment.name)
+        with work_folder() as folder:
+            path = folder / self._assignment.name
             path.write_bytes(ray.get(self._assignment.artifact))
             return load(path, **self._assignment.load_options)
 

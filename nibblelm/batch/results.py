@@ -6,21 +6,32 @@ A small file beside it records what the results came from, so that a resumed run
 import fcntl
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NotRequired, TypedDict
 
 import msgspec
 
 from nibblelm.batch.rows import Result, Settings
 from nibblelm.batch.source import Source
 from nibblelm.errors import NibbleError
-from nibblelm.files import replacing
+from nibblelm.files import naming_full_disk, parse_json, read_json, replacing
 from nibblelm.runtime.model import Model
 
 Origin = dict[str, Any]
+
+
+class _Error(TypedDict):
+    message: str
+
+
+class _Written(TypedDict):
+    """What resuming reads of a result."""
+
+    index: int
+    error: NotRequired[_Error]
 
 
 @dataclass
@@ -37,7 +48,7 @@ class Results:
         self.file.flush()
         self.count(result)
 
-    def count(self, result: Result) -> None:
+    def count(self, result: Mapping[str, Any]) -> None:
         self.rows += 1
         if "error" in result:
             self.failed += 1
@@ -66,11 +77,11 @@ def open_results(path: Path, origin: Origin, resume: bool) -> Iterator[Results]:
     if path.exists() and not path.is_file():
         if resume:
             raise NibbleError(f"{path} is not a regular file, so it cannot be resumed.")
-        with path.open("wb") as device:
+        with naming_full_disk(path), path.open("wb") as device:
             yield Results(device)
         return
     record = Path(f"{path.resolve()}.resume")
-    with path.open("a+b") as file:
+    with naming_full_disk(path), path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -88,8 +99,8 @@ def open_results(path: Path, origin: Origin, resume: bool) -> Iterator[Results]:
 
 def _check_origin(path: Path, record: Path, origin: Origin) -> None:
     try:
-        earlier = msgspec.json.decode(record.read_bytes(), type=Origin)
-    except (FileNotFoundError, msgspec.DecodeError):
+        earlier = read_json(record, Origin)
+    except (FileNotFoundError, NibbleError):
         raise _refusal(path, f"{record.name}, its record, is missing or damaged") from None
     # Compared as text, since the order of a schema's properties is the order of the reply's.
     changed = [
@@ -108,12 +119,13 @@ def _count_whole_rows(path: Path, results: Results) -> int:
         for line in file:
             if not line.endswith(b"\n"):
                 break
+            misfit = f"its line {results.rows + 1} is not the result of row {results.rows}"
             try:
-                result = msgspec.json.decode(line, type=Result)
-            except (msgspec.DecodeError, UnicodeError):
-                result = {}
-            if result.get("index") != results.rows:
-                raise _refusal(path, f"its line {results.rows + 1} is not row {results.rows}")
+                result = parse_json(line.decode("utf-8-sig"), _Written)
+            except ValueError as error:
+                raise _refusal(path, f"{misfit} ({error})") from None
+            if result["index"] != results.rows:
+                raise _refusal(path, misfit)
             results.count(result)
             size += len(line)
     return size

@@ -143,4 +143,6 @@ def _turns(count: int) -> str:
 
 def _path(text: str) -> Path:
     """The rest of the line, with or without quotes around it."""
+    if "\0" in text:
+        raise NibbleError(f"{text!r} cannot name a file, since it has a NUL character.")
     return Path(os.path.expanduser(text.strip("'\"")))  # noqa: PTH111 (Path's raises on ~typo)

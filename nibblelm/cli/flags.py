@@ -95,7 +95,7 @@ def json_object(text: str) -> Any:
 
     try:
         return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
-    except (NibbleError, OSError, ValueError) as error:
+    except (NibbleError, OSError, ValueError, RecursionError) as error:
         raise ArgumentTypeError(f"must be a JSON object, inline or in a file: {error}") from None
 
 
@@ -144,7 +144,7 @@ def template_argument(text: str) -> tuple[str, Any]:
     try:
         # "False" would otherwise be a string, which a template takes for true.
         return key, json.loads(value.lower() if value.lower() in ("true", "false") else value)
-    except ValueError:
+    except (ValueError, RecursionError):
         return key, value
 
 
@@ -164,7 +164,10 @@ def chat_template(args: Namespace) -> str | None:
     from nibblelm.files import read_text
 
     path = getattr(args, "chat_template", None)
-    return None if path is None else read_text(path)
+    template = None if path is None else read_text(path)
+    if template is not None and not template.strip():
+        raise NibbleError(f"The chat template {path} is empty.")
+    return template
 
 
 def template_options(args: Namespace) -> dict[str, Any]:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 from torch.export import ExportedProgram
@@ -16,6 +15,7 @@ from nibblelm.export.aoti_shims import shims
 from nibblelm.export.backend import ProgramSettings, WrittenProgram
 from nibblelm.export.fused import FUSED
 from nibblelm.export.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
+from nibblelm.files import work_folder
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
@@ -75,8 +75,8 @@ def _compile(step: ExportedProgram, path: Path) -> None:
 
     settings = _INDUCTOR_SETTINGS | {"aot_inductor.custom_ops_to_c_shims": shims(step)}
     with (
-        TemporaryDirectory(prefix="nibblelm-") as folder,
-        temporary_cache_dir(folder),  # or Inductor would keep a copy of the weights
+        work_folder() as folder,
+        temporary_cache_dir(str(folder)),  # or Inductor would keep a copy of the weights
         _linking_from(Path(_native.__file__).with_name("lib")),
         path.open("wb") as file,
     ):

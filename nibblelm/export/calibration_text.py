@@ -10,11 +10,12 @@ from torch import Tensor
 
 from nibblelm.errors import NibbleError
 from nibblelm.export.openers import QUESTIONS, TEXTS
-from nibblelm.files import read_json_lines, read_text
+from nibblelm.files import JSON_SUFFIXES, read_json_lines, read_text
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.progress import Progress
+from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.model import load
-from nibblelm.runtime.prompts import Prompt, PromptEncoder
+from nibblelm.runtime.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.runtime.tokenizer import open_tokenizer
 
 SEQUENCES, SEQUENCE_TOKENS = 64, 256
@@ -40,7 +41,7 @@ def sample_tokens(checkpoint: Checkpoint, artifact: Path, progress: Progress) ->
 
     prompts = [openers[seed % len(openers)][: length // 2] for seed in range(SEQUENCES)]
     jobs = ((prompt, {**SAMPLING, "seed": seed}) for seed, prompt in enumerate(prompts))
-    model = load(artifact, context=length, cache_size=CACHE_MB)
+    model = load(artifact, context=length, cache_size=min(CACHE_MB, memory_limit() / 5e6))
     results = model.generate_each(jobs, batch_size=16)
 
     sequences = []
@@ -64,7 +65,7 @@ def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
     ids: list[int] = []
     for number, document in enumerate(_documents(path), 1):
         try:
-            ids += encoder.encode(document) if document else []
+            ids += _encode(encoder, document) if document else []
         except NibbleError as error:
             raise NibbleError(f"Row {number} of {path}: {error}") from None
     if len(ids) < LEAST_TOKENS:
@@ -81,8 +82,14 @@ def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
     return tokens
 
 
+def _encode(encoder: PromptEncoder, document: Prompt) -> list[int]:
+    last: Any = document[-1]
+    is_answered = is_chat(document) and last.get("role") == "assistant"
+    return encoder.encode(document, {"add_generation_prompt": False} if is_answered else None)
+
+
 def _documents(path: Path) -> list[Prompt | None]:
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() not in JSON_SUFFIXES:
         return [read_text(path)]
     rows = list(read_json_lines(path, str | _Row))
     if _Row() in rows:

@@ -5,7 +5,6 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from nibblelm.errors import NibbleError
@@ -17,13 +16,14 @@ from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
-from nibblelm.files import replacing
+from nibblelm.files import replacing, work_folder
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.device import choose_device
 from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
+from nibblelm.runtime import acceptance
 from nibblelm.runtime.manifest import Manifest
 
 BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
@@ -68,7 +68,7 @@ def export_model(
     with (
         replacing(output) as draft,
         ExitStack() as side_drafts,
-        TemporaryDirectory(".work", f".{output.name}.", output.parent) as folder,
+        work_folder(beside=output) as folder,
     ):
         checkpoint = open_checkpoint(source)
         context = _default_context(checkpoint, target, max_seq_length)
@@ -81,14 +81,14 @@ def export_model(
             context,
             calibrate,
             len(user_probes),
-            Path(folder),
+            folder,
             progress,
             calibrate_on,
         )
         if quantized.calibration is None and device not in (None, "cpu", "fast"):
             warn(f"--device {device} had no effect, since this export is not calibrated.")
         test = record_acceptance(checkpoint, quantized.weights, target, user_probes, progress)
-        members = {"acceptance.json": test}
+        members = {acceptance.MEMBER: test}
         manifest = write_artifact(draft, quantized, target, context, members, progress)
         if max_size is not None and (size := draft.stat().st_size / 1e6) > max_size:
             raise NibbleError(f"The file came to {size:,.2f} MB, which is over --max-size.")

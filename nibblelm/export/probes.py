@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
-from nibblelm.files import read_json_lines, read_text
+from nibblelm.files import JSON_SUFFIXES, read_json_lines, read_text
 
 MAX_PROBES = 32
 MAX_PROBE_CHARACTERS = 2000
@@ -50,12 +50,10 @@ def read_probes(path: Path | None) -> list[str]:
     """The user's probes: one a line, as plain text or, in a .jsonl file, as {"text": ...}."""
     if path is None:
         return []
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise NibbleError(f"{path} is over {_MAX_FILE_BYTES >> 20} MiB, too large for probes.")
-    if path.suffix.lower() == ".jsonl":
-        lines = [row.text for row in read_json_lines(path, _Row)]
+    if path.suffix.lower() in JSON_SUFFIXES:
+        lines = [row.text for row in read_json_lines(path, _Row, _MAX_FILE_BYTES)]
     else:
-        lines = read_text(path).split("\n")
+        lines = read_text(path, _MAX_FILE_BYTES).split("\n")
     probes = [line for line in lines if line.strip()]
     if not 1 <= len(probes) <= MAX_PROBES:
         raise NibbleError(f"{path} holds {len(probes)} probes. Give 1 to {MAX_PROBES}, one a line.")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import read_json
 from nibblelm.models.families import FAMILIES, Family
 from nibblelm.models.spec import Llama3Scaling, ModelSpec
 from nibblelm.runtime.manifest import Count
@@ -125,7 +126,7 @@ class HuggingFaceConfig(msgspec.Struct, frozen=True):
         # Our residual stream is the model's divided by its residual multiplier. Only norms read
         # it, and they undo that once their epsilon is scaled too. So no matrix is touched.
         residual = self.residual_multiplier
-        return checked(
+        return _checked(
             ModelSpec(
                 family=self.model_type,
                 vocab_size=self.vocab_size,
@@ -162,13 +163,13 @@ def parse_config(fields: dict[str, Any], where: str) -> HuggingFaceConfig:
             f"The architecture {architectures or ''} with model_type {model_type!r} is not "
             f"supported. Supported: {', '.join(known.architecture for known in FAMILIES.values())}."
         )
-    refuse_unimplemented(fields, where, {*family.fields, "rope_scaling", "rope_parameters"})
+    _refuse_unimplemented(fields, where, {*family.fields, "rope_scaling", "rope_parameters"})
     fields = {**family.fields, **fields, "rope_parameters": _rope_fields(fields, where)}
     return convert(fields, HuggingFaceConfig, where)
 
 
-def refuse_unimplemented(
-    fields: dict[str, Any], where: str, implemented: Collection[str] = ()
+def _refuse_unimplemented(
+    fields: dict[str, Any], where: str, implemented: Collection[str]
 ) -> None:
     unimplemented = {
         name: fields[name]
@@ -197,7 +198,7 @@ def _refusal(fields: dict[str, Any], where: str) -> NibbleError:
     )
 
 
-def checked(spec: ModelSpec) -> ModelSpec:
+def _checked(spec: ModelSpec) -> ModelSpec:
     if spec.n_heads % spec.n_kv_heads:
         raise NibbleError(
             f"The model's {spec.n_heads} heads cannot share {spec.n_kv_heads} KV heads evenly."
@@ -205,13 +206,6 @@ def checked(spec: ModelSpec) -> ModelSpec:
     if spec.head_dim == 0 or spec.head_dim % 2:
         raise NibbleError(f"RoPE needs an even head size, and the model's is {spec.head_dim}.")
     return spec
-
-
-def read_json(path: Path, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_text(encoding="utf-8-sig"), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise NibbleError(f"Cannot read {path}: {error}") from None
 
 
 def convert(fields: object, shape: type[T], where: str) -> T:

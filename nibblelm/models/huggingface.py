@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.config import HuggingFaceConfig, read_json
+from nibblelm.files import read_json
+from nibblelm.models.config import HuggingFaceConfig
 from nibblelm.models.download import ModelFiles
 from nibblelm.models.layout import Layout, Shape, StoredTensors
 

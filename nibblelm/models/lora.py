@@ -9,8 +9,9 @@ import msgspec
 from torch import Tensor
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import read_json
 from nibblelm.models.checkpoint import Checkpoint
-from nibblelm.models.config import convert, read_json
+from nibblelm.models.config import convert
 from nibblelm.models.download import Folder, ModelFiles
 from nibblelm.models.huggingface import open_safetensors
 from nibblelm.models.layout import Shape, StoredTensors

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import read_json
 from nibblelm.models import download, huggingface, meta
 from nibblelm.models.checkpoint import Checkpoint
-from nibblelm.models.config import HuggingFaceConfig, read_config, read_json
+from nibblelm.models.config import HuggingFaceConfig, read_config
 from nibblelm.models.layout import StoredTensors
 from nibblelm.models.lora import Adapter, TunedFiles
 from nibblelm.models.params import parse_params

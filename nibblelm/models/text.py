@@ -8,8 +8,9 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Tokenizer
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import read_json, read_text
 from nibblelm.models import chat_formats, tiktoken
-from nibblelm.models.config import convert, read_json
+from nibblelm.models.config import convert
 from nibblelm.models.download import ModelFiles
 from nibblelm.runtime.manifest import TextConfig, TokenId
 
@@ -151,8 +152,8 @@ def _open_json_tokenizer(path: Path, vocab_size: int) -> tuple[bytes, Tokenizer]
         tokenizer = tiktoken.convert_ranks(path)
         content = tokenizer.to_str()
     else:
+        content = read_text(path)
         try:
-            content = path.read_text(encoding="utf-8-sig")
             tokenizer = Tokenizer.from_str(content)
         except Exception as error:  # tokenizers raises nothing more specific
             raise NibbleError(f"Cannot read the tokenizer {path}: {error}") from None
@@ -172,10 +173,15 @@ def _open_sentencepiece(path: Path, vocab_size: int) -> tuple[bytes, SentencePie
 
 
 def _check_fits(path: Path, tokens: int, vocab_size: int) -> None:
+    """A model's table may be padded to a round size, but a larger gap means another's tokenizer."""
+    remedy = "Give the model's own tokenizer with --tokenizer-path."
     if tokens > vocab_size:
         raise NibbleError(
-            f"{path} has {tokens} tokens, but the model has only {vocab_size}. "
-            "Give the model's own tokenizer with --tokenizer-path."
+            f"{path} has {tokens} tokens, but the model has only {vocab_size}. {remedy}"
+        )
+    if vocab_size - tokens > max(1024, vocab_size // 10):
+        raise NibbleError(
+            f"{path} has only {tokens} tokens, but the model has {vocab_size}. {remedy}"
         )
 
 
@@ -194,10 +200,7 @@ def _sentencepiece_markers(pieces: SentencePieceProcessor) -> dict[str, str]:
 
 def _chat_template(files: ModelFiles, config: _TokenizerConfig) -> str | None:
     if path := files.find("chat_template.jinja"):
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise NibbleError(f"Cannot read {path}: {error}") from None
+        return read_text(path)
     if isinstance(config.chat_template, list):
         return {named.name: named.template for named in config.chat_template}.get("default")
     return config.chat_template

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import parse_json, read_text
 
 FloatType = Literal["fp32", "fp16", "bf16"]
 
@@ -125,14 +126,13 @@ def _read(recipe: str | dict[str, Any] | Path | None) -> dict[str, Any]:
         return PRESETS[recipe.lower()]
     inline = isinstance(recipe, str) and recipe.lstrip().startswith(("{", "["))
     try:
-        text = str(recipe) if inline else Path(recipe).read_text(encoding="utf-8-sig")
-        return msgspec.json.decode(text, type=dict[str, Any])
+        return parse_json(str(recipe) if inline else read_text(Path(recipe)), dict[str, Any])
     except OSError as error:
         raise NibbleError(
             f"The recipe {str(recipe)!r} is not a preset ({', '.join(PRESETS)}), a JSON object "
             f"or a readable file ({error.strerror})."
         ) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except ValueError as error:
         raise NibbleError(f"The recipe {recipe} is not a JSON object: {error}") from None
 
 

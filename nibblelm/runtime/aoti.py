@@ -12,12 +12,12 @@ import zipfile
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import work_folder
 from nibblelm.runtime.artifact import ZIP_ERRORS, Artifact, damaged, may_hold_code
 from nibblelm.runtime.fused import reserve
 from nibblelm.runtime.manifest import PackageInfo, Platform
@@ -39,8 +39,8 @@ class AotiProgram:
 
         # Torch's package loader would skip the CRC, and leave its copy behind if the process were
         # killed. A library that is loaded needs its name no longer.
-        with TemporaryDirectory(prefix="nibblelm-") as folder:
-            file = _unpack_library(self._path, Path(folder))
+        with work_folder() as folder:
+            file = _unpack_library(self._path, folder)
             try:
                 library = ctypes.CDLL(file)
                 self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(file, 1)

@@ -19,6 +19,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 # Far above any real text's average. Past it, a prompt is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 100
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 def is_chat(prompt: Prompt) -> bool:
@@ -82,6 +83,10 @@ class PromptEncoder:
                 if not isinstance(message, Mapping) or key not in message:
                     raise NibbleError(f"Message {number} has no {key!r}.")
                 _check_text(message[key], f"The {key} of message {number}")
+            # A template would pass "User" on as it is, and the model knows no such speaker.
+            if (role := message["role"]) not in _ROLES and role.strip().lower() in _ROLES:
+                wanted = role.strip().lower()
+                raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
         if "messages" in arguments:
             raise NibbleError("'messages' is the prompt itself, and cannot be a template argument.")
         texts = list(_strings_in([messages, arguments]))

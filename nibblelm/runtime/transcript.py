@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from nibblelm.errors import NibbleError
-from nibblelm.files import read_text, replacing
+from nibblelm.files import parse_json, read_text, replacing
 
 FORMAT_VERSION = 1
 
@@ -45,8 +45,8 @@ class _File(_Header):
 def save_transcript(transcript: Transcript, path: Path) -> None:
     if path.is_file() and path.stat().st_size:
         try:
-            msgspec.json.decode(read_text(path), type=_Header)
-        except (NibbleError, msgspec.DecodeError):
+            parse_json(read_text(path), _Header)
+        except (NibbleError, ValueError):
             raise NibbleError(f"{path} exists and is not a saved chat. Use another name.") from None
     messages = [] if transcript.system is None else [_Message("system", transcript.system)]
     for turn in transcript.turns:
@@ -62,14 +62,14 @@ def save_transcript(transcript: Transcript, path: Path) -> None:
 def load_transcript(path: Path) -> Transcript:
     text = read_text(path)
     try:
-        version = msgspec.json.decode(text, type=_Header).version
+        version = parse_json(text, _Header).version
         if version != FORMAT_VERSION:
             raise NibbleError(
                 f"{path} is a chat in format {version}, and this release reads format "
                 f"{FORMAT_VERSION}. Upgrade nibblelm."
             )
-        messages = msgspec.json.decode(text, type=_File).messages
-    except msgspec.DecodeError as error:
+        messages = parse_json(text, _File).messages
+    except ValueError as error:
         raise NibbleError(f"{path} is not a saved chat: {error}") from None
 
     system = messages.pop(0).content if messages and messages[0].role == "system" else None

@@ -19,6 +19,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from nibblelm.errors import NibbleError
+from nibblelm.files import replacing
 from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
@@ -80,7 +81,8 @@ class CachedExport:
                 progress=progress,
             )
             path.parent.mkdir(parents=True, exist_ok=True)
-            (path.parent / "name").write_bytes(os.fsencode(name))
+            with replacing(path.parent / "name") as label:
+                label.write_bytes(os.fsencode(name))
             for stale in path.parent.glob(f"{settings}-*.pte"):
                 stale.unlink()
             return draft.replace(path)
@@ -170,13 +172,18 @@ def _exclusive(notify: Notify) -> Iterator[Path]:
     """
     from filelock import FileLock, Timeout
 
-    cache_folder().mkdir(parents=True, exist_ok=True)
     lock, work = FileLock(cache_folder() / ".nibblelm-lock"), cache_folder() / ".nibblelm-work"
     try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
         notify("Waiting for another nibblelm to finish its export.")
         lock.acquire()
+    except OSError as error:
+        raise NibbleError(
+            f"Cannot write to {cache_folder()}: {error.strerror}. Set NIBBLELM_CACHE to a folder "
+            "that you can write to."
+        ) from None
     try:
         shutil.rmtree(work, ignore_errors=True)
         work.mkdir()

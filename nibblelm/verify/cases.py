@@ -1,6 +1,7 @@
 """Scoring a model's greedy replies against the answers that a user expects."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,7 +101,8 @@ def score_cases(
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """In one letter case, one spacing, and one of Unicode's spellings of an accent."""
+    return " ".join(unicodedata.normalize("NFC", text.casefold()).split())
 
 
 def _whole(answer: str) -> str:

@@ -138,6 +138,12 @@ def test_other_encodings_are_named(cli, tiny_artifact, tmp_path, form):
     cli("batch", tiny_artifact, path).assert_refused(path, "UTF-8")
 
 
+def test_a_line_or_a_batch_past_its_limit_is_refused_at_once(batch, monkeypatch):
+    batch(PROMPTS, "--batch-size", 1025).assert_refused("at most 1,024")
+    monkeypatch.setattr("nibblelm.batch.source.MAX_LINE_CHARACTERS", 20)
+    batch([{"prompt": "a" * 6}, "", {"prompt": "a" * 7}]).assert_refused("Line 3", "limit of 20")
+
+
 def test_rows_may_come_through_a_pipe(cli, tiny_artifact, solo, monkeypatch):
     reader, writer = os.pipe()
     os.write(writer, b"Once\n")
@@ -178,6 +184,11 @@ def test_resume_refuses_what_has_changed(batch, tiny_float_artifact, tmp_path):
     assert output.read_bytes() == begun
     output.write_bytes(begun * 2)
     batch(rows, *resume).assert_refused("line 3")
+    for error in (b'"oops"', b"null", b"{}", b"[" * 100_000):
+        output.write_bytes(begun.replace(b"{", b'{"error": %s, ' % error, 1))
+        batch(rows, *resume).assert_refused("line 1")
+    output.write_bytes(b"\xef\xbb\xbf" + begun.replace(b"\n", b"\r\n"))  # as an editor saves it
+    assert batch(rows, *resume).status == 0
     (tmp_path / "out.jsonl.resume").unlink()
     batch(rows, *resume).assert_refused("out.jsonl.resume")
 

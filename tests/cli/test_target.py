@@ -120,6 +120,11 @@ def test_a_warm_start_needs_no_torch_and_no_hub(cli, cli_process, hub, folder, e
     assert "Exporting" not in warm.err
 
 
+def test_a_cache_that_cannot_be_written_has_a_remedy(cli, folder, monkeypatch):
+    monkeypatch.setenv("NIBBLELM_CACHE", str(folder / "config.json" / "cache"))
+    cli("generate", folder, *QUICK).assert_refused("config.json/cache", "NIBBLELM_CACHE")
+
+
 def test_a_cold_start_without_torch_names_the_extra(cli_process, hub):
     cli_process("generate", "smollm2", without=("torch",)).assert_refused("first use", "[export]")
     assert hub.requests == []

@@ -97,7 +97,7 @@ def test_probes_are_read_as_editors_save_them(tmp_path, name, content, probes):
         ("p.txt", b" \n", "holds 0 probes"),
         ("p.txt", b"a\n" * 33, "holds 33 probes"),
         ("p.txt", b"a\n" + b"b" * 2001, "Probe 2 .* 2,001 characters"),
-        ("p.txt", b"a" * 2_000_000, "over 1 MiB"),
+        ("p.txt", b"a" * 2_000_000, "limit of 1 MiB"),
         ("p.txt", "a".encode("utf-16"), "not UTF-8"),
         ("p.jsonl", b'{"text": "a"}\n{"txt": "b"}', "line 2"),
     ],

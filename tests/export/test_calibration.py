@@ -109,6 +109,15 @@ def test_messages_go_through_the_chat_template(checkpoint, tmp_path):
     assert read_tokens(checkpoint, tmp_path / "chats.jsonl")[0, 0] == 1  # <|im_start|>
 
 
+def test_an_answered_chat_gets_no_prompt_for_a_further_answer(checkpoint, tmp_path):
+    roles, chats, texts = ("user", "assistant"), tmp_path / "chats.jsonl", tmp_path / "texts.jsonl"
+    rows = ({"messages": [{"role": role, "content": line} for role in roles]} for line in LINES)
+    chats.write_text("\n".join(map(json.dumps, rows)))
+    spelt = ("".join(f"<|im_start|>{role}\n{line}<|im_end|>\n" for role in roles) for line in LINES)
+    texts.write_text("\n".join(map(json.dumps, spelt)))
+    assert read_tokens(checkpoint, chats).equal(read_tokens(checkpoint, texts))
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -116,6 +125,7 @@ def test_messages_go_through_the_chat_template(checkpoint, tmp_path):
         ("latin.txt", "café".encode("latin-1"), "not UTF-8"),
         ("keys.jsonl", b'{"text": "a"}\n{"body": "b"}', "Row 2 .* has no 'text'"),
         ("roles.jsonl", b'""\n{"messages": [{"content": "b"}]}', "Row 2 .* has no 'role'"),
+        ("case.jsonl", b'{"messages": [{"role": "User", "content": "b"}]}', "must be 'user'"),
         ("broken.jsonl", b'"a"\n{"text"', "line 2"),
         pytest.param("huge.txt", b"a" * (MAX_FILE_BYTES + 1), "limit of 16 MiB", id="huge"),
     ],

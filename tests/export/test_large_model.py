@@ -50,7 +50,7 @@ LAYER_SHAPES = {
 
 def write_checkpoint(folder):
     """A shard at a time, beside the tiny model's tokenizer."""
-    (make_hf_model(folder) / "model.safetensors").unlink()
+    (make_hf_model(folder, vocab_size=VOCABULARY) / "model.safetensors").unlink()
     # Repeating noise is cheaper than drawing it. A prime length keeps the rows distinct.
     noise = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
     shifts = random.Random(0)

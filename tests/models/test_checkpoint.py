@@ -55,6 +55,7 @@ def edit_tensors(folder, changes):
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "KV heads"),
         ({"vocab_size": 100}, "has only 100"),
+        ({"vocab_size": 1600}, "has only 384 tokens, but the model has 1600"),
     ],
 )
 def test_config_is_refused_by_name_before_the_weights_are_needed(folder, fields, message):

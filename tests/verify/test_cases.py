@@ -48,3 +48,8 @@ def test_a_file_without_cases_is_refused(tmp_path):
     (tmp_path / "cases.jsonl").write_text("\n")
     with pytest.raises(NibbleError, match="no cases"):
         read_cases(tmp_path / "cases.jsonl")
+
+
+def test_an_accent_matches_however_it_is_encoded():
+    assert Case("the\u0301", prompt="Drink?").accepts("Du THÉ.")
+    assert not Case("the", prompt="Drink?").accepts("Du the\u0301.")
