@@ -1,7 +1,10 @@
 """Keeping a reply within a JSON schema, a regular expression or a grammar, through llguidance."""
 
 import json
-from typing import Any
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -12,9 +15,16 @@ from nibblelm.runtime.options import Options
 from nibblelm.runtime.reasoning import CLOSE
 from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer
 
+T = TypeVar("T")
+
 MAX_GRAMMAR_CHARACTERS = 100_000
 # Given a free choice of spaces, a small model may write nothing else.
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+# llguidance compiles by recursion, and an overflow would end the process. The deepest grammars
+# need about 600 bytes of stack for each character. What is not touched costs no memory.
+_BASE_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
+_stack_size_lock = threading.Lock()
 
 
 class Constraint:
@@ -42,7 +52,7 @@ class Constraint:
         self._consumed = len(tokens)
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise OptionError(f"The constraint could not be followed: {self._matcher.get_error()}")
+            raise OptionError(f"The constraint could not be followed: {_cause(self._matcher)}")
         forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
         np.putmask(logits, forbidden, -np.inf)
 
@@ -60,22 +70,51 @@ class ConstraintCompiler:
     def compile(self, options: Options, prompt_tokens: int, in_thought: bool) -> Constraint:
         name = options.constraint
         try:
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._index, _grammar(options), log_level=0, limits=limits)
+            source = _source(options)
+            stack_bytes = _BASE_STACK_BYTES + _STACK_BYTES_PER_CHARACTER * len(source)
+            matcher = _with_stack(stack_bytes, lambda: self._matcher(_grammar(options, source)))
         except (TypeError, ValueError, RecursionError) as error:
             raise OptionError(f"{name} cannot be used: {error}") from None
         if matcher.is_error():
-            raise OptionError(f"{name} cannot be used: {matcher.get_error()}")
+            raise OptionError(f"{name} cannot be used: {_cause(matcher)}")
         thought = Detokenizer(self._tokenizer, starts_text=False) if in_thought else None
         return Constraint(matcher, prompt_tokens, thought)
 
+    def _matcher(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._index, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # fails if no text can even begin
+        return matcher
 
-def _grammar(options: Options) -> str:
+
+def _with_stack(size: int, function: Callable[[], T]) -> T:
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
+            usual = threading.stack_size(size >> 20 << 20)  # macOS wants whole pages
+            try:
+                result = thread.submit(function)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
+def _cause(matcher: LLMatcher) -> str:
+    error = matcher.get_error()
+    if "NoExtension" in error:
+        return "no text can satisfy it, as when a part refers only to itself."
+    return error
+
+
+def _source(options: Options) -> str:
     source = options.grammar if options.regex is None else options.regex
     if source is None:
         source = json.dumps(options.json_schema)
     if len(source) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+    return source
+
+
+def _grammar(options: Options, source: str) -> str:
     if options.regex is not None:
         return LLMatcher.grammar_from_regex(source)
     if options.grammar is not None:

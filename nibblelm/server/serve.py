@@ -2,7 +2,6 @@
 
 import signal
 import socket
-import threading
 from collections.abc import Callable
 from ipaddress import ip_address
 from types import FrameType
@@ -14,10 +13,6 @@ from nibblelm.runtime.model import Model
 from nibblelm.server.app import create_app
 from nibblelm.server.driver import Driver
 from nibblelm.server.settings import Settings
-
-# llguidance follows a schema's references by recursion, and an overflow would end the process.
-# The deepest schemas within the size limit need about 60 MB. What is not touched costs no memory.
-THREAD_STACK_BYTES = 256 << 20
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -41,7 +36,6 @@ def serve(
     model: Model, listener: socket.socket, settings: Settings, on_ready: Callable[[], None]
 ) -> None:
     """Until SIGTERM or Ctrl-C, and then until the replies in hand have ended."""
-    threading.stack_size(THREAD_STACK_BYTES)
     with Driver(model) as driver:
         app = create_app(model, driver, settings, is_local(listener))
         server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))

@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 
 import jsonschema
 import numpy as np
@@ -53,6 +54,8 @@ def test_a_random_model_is_held_to_a_pattern(model, pattern):
         ({"regex": "a" * 100_001}, "limit of 100,000"),
         ({"json_schema": {"type": "text"}}, "json_schema cannot be used"),
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"$ref": "#"}}, "no text can satisfy it"),
+        ({"grammar": "start: start"}, "no text can satisfy it"),
         ({"json_schema": "{}"}, "must be a JSON object"),
         ({"json_schema": {}, "regex": "a"}, "not both"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
@@ -61,6 +64,15 @@ def test_a_random_model_is_held_to_a_pattern(model, pattern):
 def test_a_constraint_that_cannot_hold_is_refused(model, options, message):
     with pytest.raises(OptionError, match=message):
         model.stream("the", **options)
+
+
+@pytest.mark.parametrize(("links", "key"), [(2900, None), (2000, "allOf")])
+def test_the_longest_chain_of_references_is_followed(model, links, key):
+    references = ({"$ref": f"#/$defs/{to}"} for to in range(1, links + 1))
+    chain = [{key: [each]} if key else each for each in references] + [{"const": 7}]
+    schema = {"$ref": "#/$defs/0", "$defs": {str(at): link for at, link in enumerate(chain)}}
+    assert model.generate("the", json_schema=schema).text == "7"
+    assert threading.stack_size() == 0
 
 
 def test_an_open_thought_is_free_and_a_position_may_be_masked_twice(tiny_artifact):
