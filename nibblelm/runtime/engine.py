@@ -17,7 +17,7 @@ _RECHECK_SECONDS = 0.1
 
 
 class Span(NamedTuple):
-    """What one step did for one sequence: it wrote the positions from `start` up to `end`."""
+    """What one step did for one sequence: it cached the positions from `start` up to `end`."""
 
     reused: int  # how much of its prompt was found in the cache
     start: int
@@ -124,7 +124,7 @@ class Engine:
         if self._speculator:
             self._speculator.review(chunks)
 
-        spans = [Span(request.reused, request.computed, end) for request, end, _ in chunks]
+        spans = [Span(it.reused, it.computed, it.kept_until(end)) for it, end, _ in chunks]
         self._mid_update = True
         self._scheduler.commit(chunks)
         self._mid_update = False

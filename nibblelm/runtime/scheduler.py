@@ -27,6 +27,10 @@ class Sequence:
         """Logits are wanted from this position on, so the cache cannot stand in for it."""
         return len(self.tokens) - 1
 
+    def kept_until(self, end: int) -> int:
+        """Of a step that ran up to `end`. Only guesses that the newest token follows were right."""
+        return min(end, len(self.tokens) - 1) if self.draft else end
+
     def start_over(self) -> None:
         self.computed, self.pages, self.page_table, self.draft = 0, [], [], []
 
@@ -103,8 +107,7 @@ class Scheduler(Generic[S]):
     def commit(self, chunks: list[Chunk[S]]) -> None:
         """Record that the planned step has run."""
         for sequence, end, _ in chunks:
-            if sequence.draft:  # only the guesses that the newest token follows were right
-                end, sequence.draft = min(end, len(sequence.tokens) - 1), []
+            end, sequence.draft = sequence.kept_until(end), []
             filled = range(sequence.computed // self._page_tokens, end // self._page_tokens)
             sequence.computed = end
             for number in filled:

@@ -108,6 +108,15 @@ def test_right_guesses_save_steps_and_are_all_counted():
     assert speculator.drafts == (120 - len(program.steps),) * 2
 
 
+def test_watchers_see_each_position_once_and_no_rejected_guess():
+    program, spans = FakeProgram(), []
+    engine = Engine(program, 64, drafting(wrong_where(lambda tokens: len(tokens) % 3 == 0)))
+    with engine.watch(spans.extend):
+        finish(engine, greedy([1], 40))
+    assert sum(program.steps) > 40
+    assert [at for span in spans for at in range(span.start, span.end)] == list(range(40))
+
+
 def test_drafting_backs_off_while_it_misses_and_returns_when_it_hits():
     program, speculator = FakeProgram(), drafting(wrong_where(lambda tokens: len(tokens) < 100))
     finish(Engine(program, 200, speculator), greedy([1], 199))
