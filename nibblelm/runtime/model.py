@@ -133,6 +133,7 @@ class Model:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A control token: b""."""
+        (token_id,) = self._core.prompts.check_ids([token_id], reserve=0)
         return self._core.tokenizer.token_bytes(token_id)
 
 

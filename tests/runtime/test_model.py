@@ -148,6 +148,12 @@ def test_logits_are_bit_identical_however_they_are_computed(model, tiny_artifact
         assert request.logits[start:].tobytes() == expected[start:].tobytes()
 
 
+@pytest.mark.parametrize("token_id", [-1, 2**70, "a"])
+def test_token_bytes_refuses_what_is_no_id(model, token_id):
+    with pytest.raises(nibblelm.NibbleError, match="not a token id"):
+        model.token_bytes(token_id)
+
+
 def test_the_context_bounds_prompts_and_replies(model):
     done = model.generate([5] * 120, max_new_tokens=None, ignore_eos=True)
     assert (len(done.token_ids), done.finish_reason) == (8, "length")
