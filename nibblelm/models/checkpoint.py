@@ -9,7 +9,7 @@ from torch import Tensor
 from nibblelm.errors import NibbleError
 from nibblelm.models.layout import Layout, Shape, StoredTensors
 from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear
+from nibblelm.models.weights import Head, Layer, Linear, is_finite
 from nibblelm.runtime.manifest import TextConfig
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -87,8 +87,7 @@ class Checkpoint:
             raise NibbleError(
                 f"{name} of {self.name} is {tensor.dtype}. Export needs fp32, fp16 or bf16 weights."
             )
-        # A NaN spreads to both extremes, so this finds it without a mask of the tensor's size.
-        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        if not is_finite(tensor):
             raise NibbleError(f"{name} of {self.name} holds NaN or infinity: it is damaged.")
         return tensor
 

@@ -67,12 +67,9 @@ class Params(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         scaling = self.rope_scaling or self._implied_scaling(dim, n_layers, where)
         context = SCALED_CONTEXT if scaling else CONTEXTS.get(self.rope_theta, LLAMA_2_CONTEXT)
         multipliers = {name: value for name in GRANITE if (value := getattr(self, name))}
+        family = "mistral" if self.sliding_window else "llama"
         fields = {
-            "model_type": "granite"
-            if multipliers
-            else "mistral"
-            if self.sliding_window
-            else "llama",
+            "model_type": "granite" if multipliers else family,
             "vocab_size": self.vocab_size or rows("tok_embeddings"),
             "hidden_size": dim,
             "intermediate_size": self.hidden_dim or rows("layers.0.feed_forward.w1"),

@@ -70,3 +70,8 @@ class Weights(Protocol[M]):
     def head(self) -> Head[M]: ...
 
     def table_basis(self) -> TableBasis | None: ...
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """A NaN spreads to both extremes, so this finds it without a mask of the tensor's size."""
+    return all(extreme.isfinite() for extreme in tensor.aminmax())

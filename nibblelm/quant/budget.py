@@ -19,10 +19,9 @@ def spend(
     for name, shape in spec.matrix_shapes().items():
         if (narrow := plan[name]).encoding == "int4":
             scheme = Scheme(8, narrow.asked_group_size or narrow.group_size)
-            wider[name] = wide = storage.quantized(spec, name, scheme, shape[1])
-            costs[name] = storage.cost(spec, name, wide, shape) - storage.cost(
-                spec, name, narrow, shape
-            )
+            wider[name] = storage.quantized(spec, name, scheme, shape[1])
+            before, after = (storage.cost(spec, name, it, shape) for it in (narrow, wider[name]))
+            costs[name] = after - before
     chosen = {}
     for name in sorted(wider, key=lambda name: losses[name] / costs[name], reverse=True):
         if costs[name] <= spare_bytes:

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from nibblelm.errors import NibbleError
 from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
+from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights, is_finite
 from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix, ScaleRule
 from nibblelm.quant.plan import FLOAT_DTYPES, FLOAT_NAMES, Format
 
@@ -64,10 +64,10 @@ def round_to_format(weight: Tensor, target: Format, rule: ScaleRule) -> Matrix:
 def checked(name: str, matrix: Matrix) -> Matrix:
     """Refuse a matrix whose numbers do not fit the type that they are stored in."""
     if isinstance(matrix, Tensor):
-        if not _is_finite(matrix):
+        if not is_finite(matrix):
             encoding = FLOAT_NAMES[matrix.dtype]
             raise NibbleError(f"{name} overflows {encoding}. Export with --dtype fp32.")
-    elif not _is_finite(matrix.scales):
+    elif not is_finite(matrix.scales):
         raise NibbleError(
             f"{name} has weights so large that their scales overflow {matrix.scales.dtype}. "
             "Check the checkpoint, or export with --quantize none."
@@ -120,7 +120,3 @@ def storable(magnitudes: Tensor, rule: ScaleRule) -> Tensor:
     limits = torch.finfo(rule.dtype)
     smallest = limits.smallest_normal * (limits.eps if rule.signed else 1)
     return magnitudes.clamp(min=smallest).to(rule.dtype).float()
-
-
-def _is_finite(tensor: Tensor) -> bool:
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
