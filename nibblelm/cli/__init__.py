@@ -1,6 +1,6 @@
 """The `nibblelm` command.
 
-A command is a module named in `COMMANDS`, with a docstring (its help), `EXAMPLES`,
+A command is a module named in `COMMANDS`, with a docstring (its help), `USAGE`, `EXAMPLES`,
 `add_arguments(parser)`, `run(args)` and perhaps `ALIASES`. Every one is imported for
 `nibblelm --help`, so each imports what is slow inside `run`.
 """
@@ -95,6 +95,7 @@ def build_parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
         command = commands.add_parser(
             name,
             aliases=getattr(module, "ALIASES", ()),
+            usage=f"%(prog)s {module.USAGE}",  # argparse's own would bury an error under every flag
             help=module.__doc__,
             description=module.__doc__,
             epilog=f"examples:\n{module.EXAMPLES}",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     Answer = Callable[[Iterable[Line], Settings, int], Generator[Result, None, None]]
 
+USAGE = "TARGET FILE [options]"
 EXAMPLES = """\
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl --resume

@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from nibblelm.cli import flags, target
 from nibblelm.cli.output import counter, megabytes, print_json, table
 
+USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
   nibblelm bench smol.pte --threads 2
   nibblelm bench smol.pte --prefill 512 --depth 0 2048 --json

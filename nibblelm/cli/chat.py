@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nibblelm.cli.chat_session import ChatSession
     from nibblelm.runtime.engine import Span
 
+USAGE = "TARGET [options]"
 EXAMPLES = """\
   nibblelm chat smollm2
   nibblelm chat smol.pte --system "Answer in one sentence." --prompt "Why is the sky blue?"

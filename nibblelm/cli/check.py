@@ -6,6 +6,7 @@ from nibblelm.cli import flags, target
 from nibblelm.cli.output import counter, print_json, table
 from nibblelm.errors import NibbleError
 
+USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
   nibblelm check smol.pte
   nibblelm check smol.pte --max-kl 0.15 --json

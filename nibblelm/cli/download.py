@@ -8,6 +8,7 @@ from nibblelm.extras import require_extra
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
+USAGE = "NAME [options]"
 EXAMPLES = """\
   nibblelm download smollm2
   nibblelm download hf:OWNER/REPO/model.pte

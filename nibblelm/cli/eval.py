@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from nibblelm.verify.perplexity import TextScore
     from nibblelm.verify.tasks import TaskScore
 
+USAGE = "TARGET (--text FILE | --cases FILE | --tasks TASK ...) [options]"
 EXAMPLES = """\
   nibblelm eval smol.pte --text book.txt --reference smollm2 --max-kl 0.1
   nibblelm eval smol.pte --cases cases.jsonl --min-match 0.9 --json

@@ -9,6 +9,7 @@ from nibblelm.cli import flags
 from nibblelm.cli.output import progress_bars, table
 from nibblelm.extras import EXPORTER, require_extra
 
+USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
   nibblelm export smollm2 --max-size 90 --calibrate chats.jsonl --output-pte-path smol.pte

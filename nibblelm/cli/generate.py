@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nibblelm.runtime.completion import Completion
     from nibblelm.runtime.model import Model
 
+USAGE = "TARGET [options]"
 EXAMPLES = """\
   nibblelm generate smol.pte --prompt "The capital of France is"
   nibblelm generate smol.pte --prompt "1, 2, 3," --temperature 0 --stop " 10"

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from nibblelm.cli import flags, target
 from nibblelm.cli.output import print_json, table
 
+USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
   nibblelm inspect smol.pte
   nibblelm inspect smol.pte --json | jq .recipe

@@ -6,6 +6,7 @@ from nibblelm.cli import flags, target
 from nibblelm.cli.output import megabytes, print_json
 from nibblelm.models.source import HUB_MODELS, STORIES
 
+USAGE = "[options]"
 EXAMPLES = """\
   nibblelm list
   nibblelm list --json | jq .exports

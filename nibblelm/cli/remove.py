@@ -7,6 +7,7 @@ from nibblelm.cli.output import megabytes
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
 
+USAGE = "NAME [options]"
 EXAMPLES = """\
   nibblelm remove smollm2
   nibblelm remove smollm2 --exports

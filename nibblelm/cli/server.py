@@ -9,6 +9,7 @@ from nibblelm.extras import require_extra
 from nibblelm.server.settings import Settings
 
 ALIASES = ("serve",)
+USAGE = "TARGET [options]"
 EXAMPLES = """\
   nibblelm server smollm2
   nibblelm server smol.pte --port 8080 --allow-origin http://localhost:5173

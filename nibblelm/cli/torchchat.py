@@ -69,7 +69,7 @@ def parse(parser: ArgumentParser, argv: Sequence[str]) -> Namespace:
         parser.error(f"browser is not supported: {REFUSED['--gui']}")
     args, unknown = parser.parse_known_args(argv)
     if unknown and argv[argv.index(unknown[0]) - 1] == "--profile" and unknown[0][:1] != "-":
-        parser.error("--profile takes no file: it prints its table to stderr")
+        args.parser.error("--profile takes no file: it prints its table to stderr")
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        args.parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     return args

@@ -7,6 +7,7 @@ from nibblelm.cli import target
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
 
+USAGE = "NAME [options]"
 EXAMPLES = """\
   nibblelm where smollm2
   nibblelm where smollm2 --exports

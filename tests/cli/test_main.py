@@ -79,7 +79,9 @@ def test_the_examples_in_help_parse(cli, command):
     ],
 )
 def test_wrong_usage_exits_with_2(cli, argv, cause):
-    cli(*argv.split()).assert_refused(cause, status=2)
+    outcome = cli(*argv.split())
+    outcome.assert_refused(cause, status=2)
+    assert len(outcome.err.splitlines()) == 2  # the usage and the cause
 
 
 @pytest.mark.parametrize("command", READERS)
