@@ -67,3 +67,16 @@ def test_a_forked_child_computes_alike_and_exits(tiny_artifact):
 def test_a_job_runners_share_of_the_cores_is_kept(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert (choose_threads(None), choose_threads(3)) == (1, 3)
+
+
+def test_an_idle_model_uses_no_cpu(tiny_artifact):
+    script = f"""
+import time, nibblelm
+model = nibblelm.load({str(tiny_artifact)!r}, threads=4)
+model.generate([5, 6, 7], max_new_tokens=8, ignore_eos=True)
+time.sleep(0.3)
+before = time.process_time()
+time.sleep(0.3)
+print(time.process_time() - before)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) < 0.02
