@@ -83,7 +83,10 @@ class Repository(ModelFiles):
                 )
             )
         except errors.LocalEntryNotFoundError as error:
-            if _is_forbidden(error.__cause__):  # which the Hub's client reports as an outage
+            status = _http_status(error.__cause__)  # the Hub's client calls these an outage too
+            if status == HTTPStatus.NOT_FOUND:  # from a mirror, which lacks the Hub's error codes
+                return None
+            if status == HTTPStatus.FORBIDDEN:
                 raise NibbleError(
                     f"Access to {self.name} is forbidden. If it is gated, let your token read "
                     "gated repositories, then run `hf auth login` or pass --hf-token."
@@ -105,11 +108,8 @@ class Repository(ModelFiles):
             raise NibbleError(f"Cannot download {filename} of {self.name}: {error}") from None
 
 
-def _is_forbidden(error: BaseException | None) -> bool:
-    return (
-        isinstance(error, errors.HfHubHTTPError)
-        and error.response.status_code == HTTPStatus.FORBIDDEN
-    )
+def _http_status(error: BaseException | None) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def unknown_model(model: str) -> NibbleError:

@@ -18,13 +18,21 @@ from tests.tiny import make_hf_model, make_llama2c_checkpoint
 COMMIT = "a" * 40
 
 
-def serve(monkeypatch, folder):
+def outage(status):
+    """How the Hub's client reports a status that comes without the Hub's own error code."""
+    response = httpx2.Response(status, request=httpx2.Request("GET", "http://localhost"))
+    error = errors.LocalEntryNotFoundError("")
+    error.__cause__ = errors.HfHubHTTPError("", response=response)
+    return error
+
+
+def serve(monkeypatch, folder, is_mirror=False):
     """Let every repository hold the folder's files. Returns the list of those fetched."""
     fetched = []
 
     def fetch(repo_id, filename, **options):
         if not (folder / filename).exists():
-            raise errors.EntryNotFoundError(filename)
+            raise outage(404) if is_mirror else errors.EntryNotFoundError(filename)
         fetched.append(f"{repo_id}/{filename}")
         return str(folder / filename)
 
@@ -32,10 +40,11 @@ def serve(monkeypatch, folder):
     return fetched
 
 
-def test_config_comes_first_and_only_needed_files_follow(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_config_comes_first_and_only_needed_files_follow(tmp_path, monkeypatch, is_mirror):
     folder = make_hf_model(tmp_path / COMMIT)
     (folder / "pytorch_model.bin").touch()
-    fetched = serve(monkeypatch, folder)
+    fetched = serve(monkeypatch, folder, is_mirror)
     checkpoint = open_checkpoint(ModelSource("SmolLM2", model_directory=tmp_path))
     assert checkpoint.name == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert [name.removeprefix(f"{checkpoint.name}/") for name in fetched] == [
@@ -76,8 +85,7 @@ def test_refusals_say_what_to_do(monkeypatch, error, message):
 @pytest.mark.parametrize(("status", "message"), [(403, "your token"), (503, "cannot be reached")])
 def test_a_token_without_access_is_not_an_outage(monkeypatch, status, message):
     def refuse(*args, **options):
-        response = httpx2.Response(status, request=httpx2.Request("GET", "http://localhost"))
-        raise errors.LocalEntryNotFoundError("") from errors.HfHubHTTPError("", response=response)
+        raise outage(status)
 
     monkeypatch.setattr(download, "hf_hub_download", refuse)
     with pytest.raises(NibbleError, match=message):
