@@ -22,7 +22,9 @@ include(native/kernels.cmake)
 # What runs a `fused` .pte.
 add_library(nibblelm_operators STATIC
   native/operators/executorch_kernels.cpp
-  native/operators/fused_program.cpp)
+  native/operators/fused_program.cpp
+  native/operators/program_memory.cpp
+  native/operators/program_rules.cpp)
 target_link_libraries(nibblelm_operators PUBLIC nibblelm_kernels executorch_core)
 target_compile_options(nibblelm_operators PRIVATE -Wall -Wextra)
 target_compile_features(nibblelm_operators PUBLIC cxx_std_17)

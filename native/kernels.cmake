@@ -2,6 +2,14 @@
 
 find_package(Threads REQUIRED)
 
+set(NIBBLELM_SANITIZE "" CACHE STRING "Sanitizers for the tests, such as address,undefined")
+set(optimization -O3)
+if(NIBBLELM_SANITIZE)
+  set(optimization -O1)
+  add_compile_options(-fsanitize=${NIBBLELM_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=${NIBBLELM_SANITIZE})
+endif()
+
 add_library(nibblelm_kernels STATIC
   ${CMAKE_CURRENT_LIST_DIR}/kernels/attention.cpp
   ${CMAKE_CURRENT_LIST_DIR}/kernels/cache_writer.cpp
@@ -14,7 +22,8 @@ target_include_directories(nibblelm_kernels PUBLIC ${CMAKE_CURRENT_LIST_DIR})
 target_compile_features(nibblelm_kernels PUBLIC cxx_std_17)
 target_link_libraries(nibblelm_kernels PUBLIC Threads::Threads)
 # A compiler free to fuse multiply-adds would fuse them differently in each shape of tile.
-target_compile_options(nibblelm_kernels PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_compile_options(nibblelm_kernels PRIVATE
+  ${optimization} -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 # Only these files get an instruction set's flags, and they run only on a CPU that has it.
 function(add_tiles name)
@@ -27,8 +36,9 @@ add_tiles(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   add_tiles(avx2 ${avx2})
-  add_tiles(avx_vnni ${avx2} -mavxvnni)
-  add_tiles(avx512_vnni ${avx2} -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  # Sanitizers take long over a set of tiles, and these two share their loops with AVX2.
+  add_tiles(avx_vnni ${avx2} -fno-sanitize=all -mavxvnni)
+  add_tiles(avx512_vnni ${avx2} -fno-sanitize=all -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # Scheduling before registers are allocated makes GCC spill. Renaming lets it schedule after.
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns> $<$<CXX_COMPILER_ID:GNU>:-frename-registers>)

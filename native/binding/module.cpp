@@ -35,9 +35,12 @@ void step(FusedProgram& program, Ints tokens, Ints positions, Ints sequences,
           Buffer<float, 2> logits) {
   if (static_cast<int64_t>(logits.shape(0)) != program.max_tokens() ||
       static_cast<int64_t>(logits.shape(1)) != program.vocab_size()) {
-    throw std::runtime_error("the program's logits have another shape than its manifest says");
+    throw std::runtime_error("the buffer for the logits has the wrong shape");
   }
-  const auto size = [&](int axis) { return static_cast<int32_t>(cache.shape(axis)); };
+  const auto size = [&](int axis) {
+    if (cache.shape(axis) > INT32_MAX) throw std::runtime_error("the cache is too large");
+    return static_cast<int32_t>(cache.shape(axis));
+  };
   const nb::gil_scoped_release unlocked;
   program.step({std::move(tokens), std::move(positions), std::move(sequences),
                 std::move(page_tables), std::move(logit_rows)},
@@ -79,6 +82,8 @@ NB_MODULE(_native, module) {
       .def(nb::init<const std::filesystem::path&, int, std::string_view>(), "path"_a, "threads"_a,
            "kernels"_a)
       .def_prop_ro("kernels", [](const FusedProgram& self) { return self.executor().tiles.name; })
+      .def_prop_ro("max_tokens", &FusedProgram::max_tokens)
+      .def_prop_ro("vocab_size", &FusedProgram::vocab_size)
       .def("time_operators", &FusedProgram::time_operators, "on"_a)
       .def("step", step, "tokens"_a, "positions"_a, "sequences"_a, "page_tables"_a, "logit_rows"_a,
            "cache"_a.noconvert(), "logits"_a.noconvert());

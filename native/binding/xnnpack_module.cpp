@@ -45,6 +45,7 @@ NB_MODULE(_xnnpack, module) {
            "kernels"_a)
       .def_prop_ro("kernels", [](const XnnpackProgram& self) { return self.tiles().name; })
       .def_prop_ro("threads", &XnnpackProgram::threads)
+      .def_prop_ro("vocab_size", &XnnpackProgram::vocab_size)
       .def("time_operators", &XnnpackProgram::time_operators, "on"_a)
       .def("forward", forward, "tokens"_a, "start"_a, "logits"_a.noconvert());
 

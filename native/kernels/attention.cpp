@@ -149,6 +149,7 @@ class AttentionKernel {
     softmax(tile, first, count, scores, out);
     std::fill_n(out.sums, rows * stride_, 0.0f);
     for (int at = 0, after = kPageTokens; at < count; at = after, after += kPageTokens) {
+      // After the last values come the next span's keys, if there is one.
       uint8_t* next = after < count ? values(after) : keys(first + after < tile.end ? after : at);
       apply_scales(values(at), next, scores + at, rows, width);
       multiply(scores + at, width, values(at), next, out.sums, stride_, rows, stride_,

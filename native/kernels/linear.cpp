@@ -36,11 +36,10 @@ struct Runs {
 };
 
 void quantize(const Tiles& tiles, const float* row, int blocks, int token, const Runs& runs) {
-  if (!runs.unpacked)
-    return tiles.quantize(row, blocks, reinterpret_cast<Block*>(runs.row(token)), 1);
-  const int place = token % runs.longest;
-  tiles.quantize(row, blocks, reinterpret_cast<Block*>(runs.row(token - place)) + place,
-                 runs.length(token / runs.longest));
+  // A run is [tokens, blocks], or [blocks, tokens] for the unpacked product.
+  const int place = runs.unpacked ? token % runs.longest : 0;
+  const int stride = runs.unpacked ? runs.length(token / runs.longest) : 1;
+  tiles.quantize(row, blocks, reinterpret_cast<Block*>(runs.row(token - place)) + place, stride);
 }
 
 // Normalizes each token, pads it to the matrix's width, and rounds it if the matrix is quantized.

@@ -2,13 +2,11 @@
 
 #include <executorch/extension/data_loader/shared_ptr_data_loader.h>
 #include <executorch/extension/tensor/tensor.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <stdexcept>
-#include <system_error>
+
+#include "operators/program_rules.h"
 
 namespace nibble {
 namespace {
@@ -16,7 +14,7 @@ namespace {
 namespace et = executorch::runtime;
 using executorch::aten::ScalarType;
 using executorch::extension::from_blob;
-using executorch::extension::Module;
+using executorch::extension::SharedPtrDataLoader;
 
 constexpr char kMethod[] = "step";
 
@@ -31,33 +29,23 @@ executorch::extension::TensorPtr view(const std::vector<int32_t>& values) {
   return view(values, {static_cast<int32_t>(values.size())});
 }
 
-// Our own mapping, so as to ask for huge pages: decode sweeps all the weights for every token.
-std::unique_ptr<et::DataLoader> map_file(const std::filesystem::path& path) {
-  const size_t size = std::filesystem::file_size(path);
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  void* data = file < 0 ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
-  const int error = errno;
-  close(file);
-  if (data == MAP_FAILED) throw std::system_error(error, std::generic_category(), "cannot map it");
-#ifdef MADV_HUGEPAGE
-  madvise(data, size, MADV_HUGEPAGE);
-#endif
-  return std::make_unique<executorch::extension::SharedPtrDataLoader>(
-      std::shared_ptr<void>(data, [size](void* mapped) { munmap(mapped, size); }), size);
-}
-
 }  // namespace
 
 FusedProgram::FusedProgram(const std::filesystem::path& path, int threads,
                            std::string_view tiles_name)
-    : executor_(threads, tiles_name), module_(map_file(path)) {
+    : executor_(threads, tiles_name),
+      file_(path),
+      module_(std::make_unique<SharedPtrDataLoader>(file_.data, file_.size)) {
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
-  check(module_.load_method(kMethod, nullptr, nullptr, nullptr, executorch_kernels()),
+  enforce({kMethod, {std::begin(kOperators), std::end(kOperators)}, /*may_delegate=*/false},
+          file_.data.get());
+  const auto method = module_.method_meta(kMethod);
+  check(method.error(), "describe the program");
+  check(module_.load_method(kMethod, planned_memory_.reserve(*method), nullptr, nullptr,
+                            executorch_kernels()),
         "load the program");
 
   // The logits are the last output; the cache, being mutated, comes before them.
-  const auto method = module_.method_meta(kMethod);
-  check(method.error(), "describe the program");
   logits_index_ = method->num_outputs() - 1;
   const auto logits = method->output_tensor_meta(logits_index_);
   check(logits.error(), "find the logits");

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "operators/executorch_kernels.h"
+#include "operators/program_memory.h"
 
 namespace nibble {
 
@@ -42,6 +43,8 @@ class FusedProgram {
 
  private:
   Executor executor_;
+  MappedFile file_;
+  PlannedMemory planned_memory_;
   executorch::extension::Module module_;
   int max_tokens_, vocab_size_;
   size_t logits_index_;

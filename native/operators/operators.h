@@ -3,6 +3,7 @@
 #pragma once
 
 #include <iterator>
+#include <optional>
 
 #include "kernels/executor.h"
 #include "operators/arguments.h"
@@ -19,6 +20,7 @@ struct Operator {
   const char* name;  // as a .pte spells it
   int arity;         // without the result
   void (*run)(Arguments&, Executor&);
+  std::optional<int> updated = {};  // an argument that it changes in place
 };
 
 // Released files call these by name, so an operator's meaning never changes: add a version.
@@ -26,7 +28,7 @@ inline constexpr Operator kOperators[] = {
     {"nibblelm::embedding_v1.out", 7, embedding_v1},
     {"nibblelm::rope_v1.out", 2, rope_v1},
     {"nibblelm::linear_v1.out", 10, linear_v1},
-    {"nibblelm::attention_v1.out", 15, attention_v1},
+    {"nibblelm::attention_v1.out", 15, attention_v1, /*the cache*/ 6},
     {"nibblelm::select_rows_v1.out", 2, select_rows_v1},
 };
 

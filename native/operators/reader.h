@@ -111,6 +111,8 @@ class Reader {
       empty |= size == 0;
     }
     require(view.data || empty, name, "has no memory");
+    static T nothing;  // a null pointer may not be copied from, even for no elements
+    if (!view.data) array.data = &nothing;
     return array;
   }
 

@@ -17,7 +17,7 @@ void embedding_byte(Arguments& arguments, Executor& executor);
 inline constexpr Operator kStockOperators[] = {
     {"aten::slice_copy.Tensor_out", 5, slice_copy},
     {"aten::embedding.out", 5, embedding},
-    {"llama::update_cache.out", 3, update_cache},
+    {"llama::update_cache.out", 3, update_cache, /*the cache*/ 1},
     {"llama::custom_sdpa.out", 8, custom_sdpa},
     {"quantized_decomposed::embedding_4bit.out", 6, embedding_4bit},
     {"quantized_decomposed::embedding_4bit.dtype_out", 7, embedding_4bit},

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "operators/program_rules.h"
 #include "operators/stock_operators.h"
 
 namespace nibble {
@@ -17,17 +18,25 @@ using executorch::extension::from_blob;
 using executorch::extension::Module;
 
 constexpr char kMethod[] = "forward";
-constexpr size_t kOverread = 64;  // XNNPACK's kernels read whole vectors past a tensor's end
 
-// Ours, and the core's arithmetic on sizes. ExecuTorch would find those by itself, but only after
-// logging errors, which show if its Python package has taken the log over.
+// The arithmetic on sizes, which ExecuTorch's core carries out.
+constexpr Operator kCoreOperators[] = {{"aten::_local_scalar_dense", 1, nullptr},
+                                       {"aten::sym_size.int", 2, nullptr},
+                                       {"executorch_prim::add.Scalar", 2, nullptr}};
+
+ProgramRules rules() {
+  std::vector<Operator> all(std::begin(kStockOperators), std::end(kStockOperators));
+  all.insert(all.end(), std::begin(kCoreOperators), std::end(kCoreOperators));
+  return {kMethod, std::move(all), /*may_delegate=*/true};
+}
+
+// ExecuTorch would find its own by itself, but only after logging errors, which show if its Python
+// package has taken the log over.
 std::vector<et::Kernel> kernels() {
   std::vector<et::Kernel> all = kernels_of<kStockOperators>();
   for (const et::Kernel& kernel : et::get_registered_kernels()) {
-    const std::string_view name = kernel.name_;
-    if (name.rfind("executorch_prim::", 0) == 0 || name == "aten::sym_size.int" ||
-        name == "aten::_local_scalar_dense") {
-      all.push_back(kernel);
+    for (const Operator& op : kCoreOperators) {
+      if (std::string_view(op.name) == kernel.name_) all.push_back(kernel);
     }
   }
   return all;
@@ -39,25 +48,16 @@ XnnpackProgram::XnnpackProgram(const std::filesystem::path& path, int threads,
                                std::string_view tiles_name)
     : executor_(1, tiles_name), pool_(threads), module_(path.string(), Module::LoadMode::Mmap) {
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
-  plan_memory();
-  const SharedPool::Turn turn(pool_);
-  check(module_.load_method(kMethod, &*planned_memory_, nullptr, nullptr, kernels()),
-        "load the program");
-}
-
-// Module would fill the whole plan, cache included, with zeros. calloc touches none of it.
-void XnnpackProgram::plan_memory() {
+  enforce(rules(), MappedFile(path).data.get());
   const auto method = module_.method_meta(kMethod);
   check(method.error(), "describe the program");
-  for (size_t index = 0; index < method->num_memory_planned_buffers(); ++index) {
-    const auto size = method->memory_planned_buffer_size(index);
-    check(size.error(), "size the program's memory");
-    void* memory = *size < 0 ? nullptr : std::calloc(*size + kOverread, 1);
-    if (!memory) throw std::bad_alloc();
-    buffers_.emplace_back(memory, &std::free);
-    spans_.emplace_back(static_cast<uint8_t*>(memory), *size);
-  }
-  planned_memory_.emplace(et::Span<et::Span<uint8_t>>(spans_.data(), spans_.size()));
+  const SharedPool::Turn turn(pool_);
+  check(module_.load_method(kMethod, planned_memory_.reserve(*method), nullptr, nullptr, kernels()),
+        "load the program");
+
+  const auto logits = method->output_tensor_meta(0);
+  check(logits.error(), "find the logits");
+  vocab_size_ = logits->nbytes() / sizeof(float);
 }
 
 void XnnpackProgram::forward(std::vector<int64_t> tokens, int64_t start, float* logits,

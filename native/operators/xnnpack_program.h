@@ -2,13 +2,12 @@
 
 #include <executorch/extension/module/module.h>
 
-#include <cstdlib>
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "operators/executorch_kernels.h"
+#include "operators/program_memory.h"
 #include "operators/shared_pool.h"
 
 namespace nibble {
@@ -25,18 +24,16 @@ class XnnpackProgram {
   // The entry "forward" is the whole, which includes the others.
   OperatorSeconds time_operators(bool on);
 
+  int64_t vocab_size() const { return vocab_size_; }
   int threads() const { return pool_.threads(); }
   const Tiles& tiles() const { return executor_.tiles; }
 
  private:
-  void plan_memory();
-
   Executor executor_;  // for its tiles and scratch: the threads are the pool's
   SharedPool pool_;
-  std::vector<std::unique_ptr<void, decltype(&std::free)>> buffers_;
-  std::vector<executorch::runtime::Span<uint8_t>> spans_;
-  std::optional<executorch::runtime::HierarchicalAllocator> planned_memory_;
+  PlannedMemory planned_memory_;
   executorch::extension::Module module_;
+  int64_t vocab_size_;
   std::optional<OperatorSeconds> seconds_;
 };
 

@@ -12,10 +12,9 @@ from nibblelm.files import read_json, read_text
 from nibblelm.models import chat_formats, tiktoken
 from nibblelm.models.config import convert
 from nibblelm.models.download import ModelFiles
-from nibblelm.runtime.manifest import TextConfig, TokenId
+from nibblelm.runtime.manifest import SAMPLING_KEYS, TextConfig, TokenId
 
 SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token")
-SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 META_SAMPLING = {"temperature": 0.6, "top_p": 0.9}  # as its reference code has them
 
 

@@ -10,13 +10,14 @@ from pathlib import Path
 import msgspec
 
 from nibblelm.errors import NibbleError, OptionError
-from nibblelm.runtime.manifest import FEATURES, FORMAT_VERSION, Manifest
+from nibblelm.runtime.manifest import BACKENDS, FEATURES, FORMAT_VERSION, SAMPLING_KEYS, Manifest
 from nibblelm.runtime.program import Program
 
 MEMBER_FOLDER = "extra/nibblelm/"
 # Torch wants all of a .pt2 in one folder, and reads whatever is in its extra/ as UTF-8.
 PACKAGE_MEMBER_FOLDER = "archive/nibblelm/"
 MAX_MEMBER_BYTES = 256 << 20
+MAX_MANIFEST_BYTES = 8 << 20
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 # Identifier, extended header's magic, where the segments start, and their size.
@@ -42,14 +43,15 @@ class Artifact:
         if not path.is_file():
             problem = "is a folder, not an artifact" if path.is_dir() else "does not exist"
             raise NibbleError(f"{path} {problem}. `nibblelm export` makes an artifact.")
-        document = _read_member(path, "manifest.json")
+        document = _read_member(path, "manifest.json", MAX_MANIFEST_BYTES)
         try:
             _refuse_if_newer(path, msgspec.json.decode(document, type=_Needs))
             manifest = msgspec.json.decode(document, type=Manifest)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            _check_consistency(manifest)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             problem = f"its manifest is invalid for format version {FORMAT_VERSION} ({error})"
             raise damaged(path, problem) from None
-        with zipfile.ZipFile(path) as archive:
+        with _open_archive(path) as archive:
             size = archive.getinfo(member_folder(path) + "manifest.json").header_offset
         if size != manifest.program.bytes:
             raise damaged(path, f"its program has {size:,} bytes, not {manifest.program.bytes:,}")
@@ -57,12 +59,17 @@ class Artifact:
 
     def members(self) -> list[str]:
         folder = member_folder(self.path)
-        with zipfile.ZipFile(self.path) as archive:
+        with _open_archive(self.path) as archive:
             names = archive.namelist()
         return [name.removeprefix(folder) for name in names if name.startswith(folder)]
 
     def read(self, member: str) -> bytes:
-        return _read_member(self.path, member)
+        return _read_member(self.path, member, MAX_MEMBER_BYTES)
+
+    def is_intact(self) -> bool:
+        """Whether the program has the checksum that it had at export. This reads all of it."""
+        program = self.manifest.program
+        return program_digest(self.path, program.bytes) == program.sha256
 
     def load_program(self, threads: int, kv_cache: str | None = None) -> Program:
         if kv_cache not in (None, "fp16", "int8"):
@@ -127,12 +134,33 @@ def _refuse_if_newer(path: Path, needs: _Needs) -> None:
         )
 
 
-def _read_member(path: Path, member: str) -> bytes:
+def _check_consistency(manifest: Manifest) -> None:
+    if manifest.backend not in BACKENDS:
+        raise ValueError(f"`backend` is not one of {', '.join(BACKENDS)}")
+    if not manifest.cache:
+        raise ValueError("`cache` is empty")
+    if manifest.default_context > manifest.max_context:
+        raise ValueError("`default_context` is over `max_context`")
+    if not manifest.text.sampling.keys() <= set(SAMPLING_KEYS):
+        raise ValueError(f"`sampling` has a key other than {', '.join(SAMPLING_KEYS)}")
+
+
+def _open_archive(path: Path) -> zipfile.ZipFile:
     try:
         archive = zipfile.ZipFile(path)
-    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError):
+    except ZIP_ERRORS:
         raise _why_no_archive(path) from None
-    with archive:
+    for entry in archive.infolist():
+        # Python puts no bound on what the other methods expand to.
+        is_bounded = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if not is_bounded or not 0 <= entry.header_offset < archive.start_dir:
+            archive.close()
+            raise damaged(path, "its index has an impossible place or compression for a member")
+    return archive
+
+
+def _read_member(path: Path, member: str, limit: int) -> bytes:
+    with _open_archive(path) as archive:
         try:
             entry = archive.getinfo(member_folder(path) + member)
         except KeyError:
@@ -141,11 +169,11 @@ def _read_member(path: Path, member: str) -> bytes:
             ) from None
         try:
             with archive.open(entry) as file:
-                content = file.read(MAX_MEMBER_BYTES + 1)
+                content = file.read(limit + 1)
         except (*ZIP_ERRORS, OSError) as error:
             raise damaged(path, f"its {member} cannot be read ({error})") from None
-    if len(content) > MAX_MEMBER_BYTES:
-        raise damaged(path, f"its {member} is over the limit of {MAX_MEMBER_BYTES >> 20} MiB")
+    if len(content) > limit:
+        raise damaged(path, f"its {member} is over the limit of {limit >> 20} MiB")
     return content
 
 

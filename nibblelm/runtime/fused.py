@@ -35,7 +35,12 @@ class FusedProgram:
             raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
         except RuntimeError as error:
             raise damaged(self._path, str(error)) from None
+        except MemoryError:
+            raise damaged(self._path, "it asks for more memory than the system has") from None
 
+        logits_shape = (manifest.program.max_step_tokens, manifest.vocab_size)
+        if logits_shape != (self._program.max_tokens, self._program.vocab_size):
+            raise damaged(self._path, "its logits have another shape than its manifest says")
         if len(set(manifest.cache)) != 1:
             raise damaged(self._path, "its layers do not share one shape of cache")
         layer = manifest.cache[0]
@@ -47,7 +52,7 @@ class FusedProgram:
         self.kv_cache = kv_cache
         self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = manifest.program.max_step_tokens
-        self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
+        self._logits = reserve(logits_shape, np.float32)
 
     def allocate_cache(self, pages: int) -> None:
         self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)

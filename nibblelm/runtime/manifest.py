@@ -25,6 +25,9 @@ FEATURES = frozenset(
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 
+BACKENDS = ("fused", "xnnpack", "aoti")
+SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
 
 @dataclass(frozen=True)
 class TextConfig:
@@ -52,8 +55,8 @@ class StoredMatrix:
 @dataclass(frozen=True)
 class CacheLayer:
     kind: Literal["attention"]
-    kv_heads: Count
-    head_dim: Count
+    kv_heads: Annotated[int, Meta(ge=1, le=2**10)]
+    head_dim: Annotated[int, Meta(ge=1, le=2**18)]
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ class Manifest:
     spec: dict[str, Any]  # for people and tools; the runtime does not read it
     vocab_size: Count
     max_context: Count
-    default_context: Count
+    default_context: Annotated[int, Meta(ge=1, le=2**24)]
     cache: tuple[CacheLayer, ...]
     recipe: dict[str, Any]
     activations: str

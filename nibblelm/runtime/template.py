@@ -10,9 +10,9 @@ from typing import Any, ClassVar, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.sandbox import Sandbox, budget
 from nibblelm.runtime.tokenizer import Tokenizer
 
 
@@ -20,14 +20,14 @@ class ChatTemplate:
     """Renders as transformers does, but only the template itself can write a control token."""
 
     def __init__(self, source: str, special_tokens: dict[str, str], tokenizer: Tokenizer) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
         try:
-            self._template = environment.from_string(source, globals=names)
-        except TemplateError as error:
+            self._template = environment.compile_bounded(source, names)
+        except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
             raise NibbleError(f"The chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
         # While the template runs, a quoted control token, or the start of one, is these digits
@@ -44,8 +44,10 @@ class ChatTemplate:
     ) -> str:
         """The transcript, up to where the assistant's reply begins."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        variables = {**defaults, **(arguments or {}), "messages": messages}
         try:
-            return self._template.render({**defaults, **(arguments or {}), "messages": messages})
+            with budget(len(repr(variables))):
+                return self._template.render(variables)
         except Exception as error:  # a template is a program, and may fail in any way
             raise NibbleError(f"The chat template refused these messages: {error}") from error
 
@@ -83,7 +85,11 @@ class ChatTemplate:
         return f"{self._mask}{self._numbers[spelling]:010}"
 
     def _reveal(self, text: str) -> str:
-        return re.sub(self._mask + r"(\d{10})", lambda found: self._spellings[int(found[1])], text)
+        return re.sub(self._mask + r"\d{10}", lambda found: self._unmasked(found[0]), text)
+
+    def _unmasked(self, masked: str) -> str:
+        number = int(masked.removeprefix(self._mask))  # which the template may have tampered with
+        return self._spellings[number] if number < len(self._spellings) else ""
 
 
 class _GenerationTag(Extension):

@@ -6,8 +6,9 @@ import codecs
 import os
 import re
 from abc import ABC, abstractmethod
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.reasoning import CLOSE, OPEN
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+MAX_CONTROL_CHARACTERS = 256
 
 _SPACE = "\u2581"  # how SentencePiece writes a space
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -25,6 +27,27 @@ _VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _VISIBLE))
 }
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blaming_the_file(function: Callable[P, T]) -> Callable[P, T]:
+    """Both libraries accept files that they later fail on, and with exceptions of any type."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*args, **keywords)
+        except BaseException as error:
+            is_panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
+            if isinstance(error, NibbleError) or not (is_panic or isinstance(error, Exception)):
+                raise
+            raise NibbleError(
+                f"The artifact's tokenizer cannot be read ({error}). Export the model again."
+            ) from error
+
+    return guarded
 
 
 class Tokenizer(ABC):
@@ -68,16 +91,19 @@ class HuggingFaceTokenizer(Tokenizer):
         self._has_byte_pieces = self._decode("<0x41>") == "A"
         self.adds_first_space = self._decode(_SPACE + "a") == "a"
 
+    @_blaming_the_file
     def encode(self, text: str) -> list[int]:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 
+    @_blaming_the_file
     def encode_parts(self, parts: list[str | int]) -> list[int]:
         tokenizer, stand_ins, real_ids = self._literal
         text = "".join(part if isinstance(part, str) else stand_ins[part] for part in parts)
         ids = tokenizer.encode(text, add_special_tokens=False).ids
         return [real_ids.get(token, token) for token in ids]
 
+    @_blaming_the_file
     def token_bytes(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token)
         if piece is None or token in self._controls:
@@ -144,12 +170,14 @@ class SentencePieceTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return self.encode_parts(self.split(text))
 
+    @_blaming_the_file
     def encode_parts(self, parts: list[str | int]) -> list[int]:
         ids: list[int] = []
         for part in parts:
             ids += self._model.encode(part) if isinstance(part, str) else [part]
         return ids
 
+    @_blaming_the_file
     def token_bytes(self, token: int) -> bytes:
         if token >= self._pieces or token in self._controls:
             return b""
@@ -159,13 +187,12 @@ class SentencePieceTokenizer(Tokenizer):
         return piece.replace(_SPACE, " ").encode()
 
 
+@_blaming_the_file
 def open_tokenizer(kind: str, data: bytes) -> Tokenizer:
-    try:
-        return (HuggingFaceTokenizer if kind == "huggingface" else SentencePieceTokenizer)(data)
-    except (ValueError, RuntimeError) as error:
-        raise NibbleError(
-            f"The artifact's tokenizer cannot be read ({error}). Export the model again."
-        ) from error
+    tokenizer = (HuggingFaceTokenizer if kind == "huggingface" else SentencePieceTokenizer)(data)
+    if not all(0 < len(spelling) <= MAX_CONTROL_CHARACTERS for spelling in tokenizer.control_ids):
+        raise ValueError(f"a control token is empty or over {MAX_CONTROL_CHARACTERS} characters")
+    return tokenizer
 
 
 class Detokenizer:

@@ -10,6 +10,7 @@ import numpy as np
 from nibblelm import _xnnpack
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.artifact import Artifact, damaged
+from nibblelm.runtime.fused import reserve
 from nibblelm.runtime.program import Step
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ class XnnpackProgram:
     def __init__(self, artifact: Artifact, threads: int) -> None:
         manifest = artifact.manifest
         self._path = artifact.path
+        # XNNPACK trusts its graphs, and is about to read every weight anyway.
+        if not artifact.is_intact():
+            raise damaged(self._path, "its program does not match its checksum")
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
         self.page_tokens = manifest.max_context
         floats = sum(2 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
@@ -36,7 +40,6 @@ class XnnpackProgram:
         self.max_step_tokens = min(manifest.program.max_step_tokens, _STEP_TOKENS)
         try:
             self._program = _xnnpack.XnnpackProgram(self._path, threads, kernels)
-            self._logits = np.empty((self.max_step_tokens, manifest.vocab_size), np.float32)
         except ValueError as error:
             raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
         except RuntimeError as error:
@@ -46,6 +49,9 @@ class XnnpackProgram:
                 f"The system refused the memory that {self._path} needs. "
                 "Export it with a lower --max-seq-length."
             ) from None
+        if self._program.vocab_size != manifest.vocab_size:
+            raise damaged(self._path, "its logits have another shape than its manifest says")
+        self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
         self.kernels = f"XNNPACK and {self._program.kernels}"
         self.threads = self._program.threads
 

@@ -10,7 +10,7 @@ import numpy as np
 from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
 from nibblelm.runtime.acceptance import MEMBER, AcceptanceTest, Probe
-from nibblelm.runtime.artifact import Artifact, damaged, program_digest
+from nibblelm.runtime.artifact import Artifact, damaged
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.verify.replay import NotFiniteError, ProbeResult, Replayer
 
@@ -135,13 +135,13 @@ def _validate(probe: Probe, vocab_size: int) -> None:
 
 
 def _judge_checksums(artifact: Artifact) -> Verdict:
-    members, program = artifact.members(), artifact.manifest.program
+    members = artifact.members()
     try:
         for member in members:
             artifact.read(member)  # which verifies its CRC-32
     except NibbleError:
         return Verdict("checksums", False, f"{member} has changed since export", _COPY_AGAIN)
-    if program_digest(artifact.path, program.bytes) != program.sha256:
+    if not artifact.is_intact():
         return Verdict("checksums", False, "the program has changed since export", _COPY_AGAIN)
     return Verdict("checksums", True, f"the program and {len(members)} members are intact", "")
 

@@ -1,6 +1,6 @@
 // Holds every set of tiles that this CPU runs to the portable one, on seeded random shapes, and
 // checks that no output depends on those computed beside it. It needs only the kernels, so it runs
-// in seconds under an emulator. Exits with 1 on a difference.
+// in seconds under an emulator. Its argument is the count of threads. Exits with 1 on a difference.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -226,9 +226,9 @@ bool identical(const Floats& a, const Floats& b) {
   return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size() * sizeof(float)) == 0;
 }
 
-int count_differences(const char* name) {
+int count_differences(const char* name, int threads) {
   constexpr int kAllTokens = 256;
-  Executor portable(1, "portable"), executor(1, name), threaded(2, name);
+  Executor portable(1, "portable"), executor(1, name), threaded(threads, name);
   int differences = 0;
   for (const Case& c : kCases) {
     for (int seed = 0; seed < kSeeds; ++seed) {
@@ -238,7 +238,8 @@ int count_differences(const char* name) {
       };
       const Floats whole = c.run(executor, seed, kAllTokens);
       expect(close(whole, c.run(portable, seed, kAllTokens), c.tolerance), "differs from portable");
-      expect(identical(whole, c.run(threaded, seed, 1 + seed % 3)), "depends on batch or threads");
+      const int chunk = seed % 4 == 2 ? kAllTokens : 1 + seed % 3;
+      expect(identical(whole, c.run(threaded, seed, chunk)), "depends on batch or threads");
     }
   }
   return differences;
@@ -247,11 +248,12 @@ int count_differences(const char* name) {
 }  // namespace
 }  // namespace nibble
 
-int main() {
+int main(int argc, char** argv) {
+  const int threads = argc > 1 ? std::stoi(argv[1]) : 2;
   std::printf("chosen: %s\n", nibble::find_tiles("").name);
   int failed = 0;
   for (const nibble::Tiles* tiles : nibble::supported_tiles()) {
-    const int differences = nibble::count_differences(tiles->name);
+    const int differences = nibble::count_differences(tiles->name, threads);
     std::printf("compared %s: %d differences\n", tiles->name, differences);
     failed |= differences > 0;
   }

@@ -23,6 +23,7 @@ struct Vectors {
   static constexpr bool kUnpacks = false;
   typedef float Floats __attribute__((vector_size(4 * Lanes)));
   typedef int32_t Ints __attribute__((vector_size(4 * Lanes)));
+  typedef uint32_t Words __attribute__((vector_size(4 * Lanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
 
   static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
@@ -130,7 +131,7 @@ NIBBLE_INLINE typename Isa::Floats exp(typename Isa::Floats x) {
   for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1.0f, 1.0f}) {
     series = Isa::fma(series, r, constant(term));
   }
-  const Floats power = (Floats)((((Ints)rounded + 127) & 255) << 23);
+  const Floats power = (Floats)((((typename Isa::Words)rounded + 127) & 255) << 23);
   return (Floats)((Ints)(series * power) & ~vanishes);
 }
 
