@@ -95,12 +95,14 @@ def work_folder(beside: Path | None = None) -> Iterator[Path]:
     another is made in the same place.
     """
     parent = beside.parent if beside else Path(tempfile.gettempdir())
+    # Named before it is made, so that Ctrl-C cannot come between making it and minding it.
+    folder = parent.absolute() / f"{_WORK_PREFIX}{os.urandom(8).hex()}{_WORK_SUFFIX}"
     try:
-        _remove_abandoned(parent)
-        folder = Path(tempfile.mkdtemp(_WORK_SUFFIX, _WORK_PREFIX, parent))
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(beside or parent)) from None
-    try:
+        try:
+            _remove_abandoned(parent)
+            folder.mkdir(mode=0o700)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(beside or parent)) from None
         with naming_full_disk(beside or parent), (folder / ".new").open("wb") as lock:
             with suppress(OSError):  # without locks, a file system's folders are never abandoned
                 fcntl.flock(lock, fcntl.LOCK_EX)

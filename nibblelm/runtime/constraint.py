@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,14 +88,22 @@ class ConstraintCompiler:
 
 
 def _with_stack(size: int, function: Callable[[], T]) -> T:
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
-            usual = threading.stack_size(size >> 20 << 20)  # macOS wants whole pages
-            try:
-                result = thread.submit(function)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+    """Not through an executor, which refuses work once the main thread has ended."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:  # a panic in Rust is no Exception
+            outcome.set_exception(error)
+
+    with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
+        usual = threading.stack_size(size >> 20 << 20)  # macOS wants whole pages
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return outcome.result()
 
 
 def _cause(matcher: LLMatcher) -> str:
