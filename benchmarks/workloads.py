@@ -8,27 +8,27 @@ overhead    a token's time outside the forward call, early and late in a long re
 vocabulary  the same for a random model with this one's body and a large vocabulary
 many        speed and memory along a run of unrelated prompts, against one after another
 shared      how often a system prompt that all rows share is prefilled
+ten_times   CPU time and memory of a prompt, a batch file and a chat, and of ten times each
 
 Each measurement has a new process, so that its memory is its own.
 """
 
 import argparse
-import json
 import random
 import sys
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import count, islice, pairwise, product
+from itertools import count, islice, pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
-from string import ascii_lowercase
 from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any, TypeVar
 
 import nibblelm
+from benchmarks import tenfold
 from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.batch.source import Line
 from nibblelm.cli.flags import positive
@@ -56,6 +56,9 @@ SIZES = {
     "prompt_tokens": (16, "tokens in each of them"),
     "new_tokens": (64, "new tokens for each of them"),
     "sample": (50, "prompts to run one after another, and rows that share a system prompt"),
+    "words": (400, "words in the usual prompt"),
+    "rows": (100, "rows in the usual batch file"),
+    "turns": (10, "turns in the usual chat"),
 }
 
 
@@ -141,13 +144,6 @@ def export_random_model(folder: Path, args: argparse.Namespace) -> Path:
         num_key_value_heads=manifest.spec["n_kv_heads"],
         max_position_embeddings=manifest.max_context,
     )
-    # Every id gets a word, so that detokenizing has its usual work. "Ġ" is byte-level BPE's space.
-    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
-    known = tokenizer["model"]["vocab"]
-    words = ("Ġ" + "".join(word) for n in count(4) for word in product(ascii_lowercase, repeat=n))
-    new_words = (word for word in words if word not in known)
-    known |= dict(zip(new_words, range(len(known), args.vocabulary), strict=False))
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
     export_model(folder, folder / "model.pte", calibrate="off", check=False)
     return folder / "model.pte"
 
@@ -212,7 +208,26 @@ def shared(args: argparse.Namespace) -> Rows:
     ]
 
 
-PARTS = {part.__name__: part for part in (chat, overhead, vocabulary, many, shared)}
+def ten_times(args: argparse.Namespace) -> Rows:
+    rows = []
+    for job, unit in (tenfold.prompt, "words"), (tenfold.batch, "rows"), (tenfold.chat, "turns"):
+        for size in (getattr(args, unit), 10 * getattr(args, unit)):
+            cost = in_new_process(one_job, args, job, size)
+            figures = (
+                f"{cost.seconds:,.2f} s, {cost.forward_share:.1%} of it in forward; "
+                f"ran {cost.tokens_run:,} tokens for {cost.tokens_needed:,}; "
+                f"peak {megabytes(cost.peak_bytes)}, up {megabytes(cost.added_bytes)} "
+                f"for a cache of {megabytes(cost.cache_bytes)}"
+            )
+            rows.append((f"{job.__name__} of {size:,} {unit}", figures))
+    return rows
+
+
+def one_job(args: argparse.Namespace, job: tenfold.Job, size: int) -> tenfold.Cost:
+    return tenfold.measure(load_warm(args.artifact, args.threads), job, size)
+
+
+PARTS = {part.__name__: part for part in (chat, overhead, vocabulary, many, shared, ten_times)}
 
 
 def main() -> None:
