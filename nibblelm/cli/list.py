@@ -39,5 +39,4 @@ def run(args: Namespace) -> None:
         rows.append((name, alias or "", download, ", ".join(map(megabytes, sizes.values()))))
     if not args.json:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

@@ -92,7 +92,7 @@ def run(args: Namespace) -> None:
         raise flags.UsageError(
             f"--api-key or {KEY_VARIABLE} must be ASCII with no spaces, and not empty"
         )
-    require_extra("The server", "server", "fastapi", "uvicorn")
+    require_extra("the server", "server", "fastapi", "uvicorn")
 
     from nibblelm.runtime.model import core_of
     from nibblelm.server.serve import is_local, listen, serve
