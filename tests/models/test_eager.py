@@ -57,6 +57,7 @@ def test_the_manifest_tells_other_weights_apart(model, tiny_checkpoint, tmp_path
     assert checksum(make_hf_model(tmp_path, seed=1)) != model.manifest.program.sha256
 
 
-def test_a_cache_that_cannot_be_had_is_refused(tiny_checkpoint):
+def test_a_cache_that_cannot_be_had_is_refused(tiny_checkpoint, monkeypatch):
+    monkeypatch.setattr("nibblelm.runtime.capacity.memory_limit", lambda: 10**30)  # as on a GPU
     with pytest.raises(NibbleError, match="too little memory for the cache"):
         load_eager(tiny_checkpoint, threads=1, cache_size=1e12)
