@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -105,6 +106,16 @@ def test_an_interrupted_export_keeps_the_earlier_file(tiny_checkpoint, earlier, 
     assert process.returncode == 1
     assert err.endswith("nibblelm: interrupted\n")
     assert "Traceback" not in err
+
+
+def test_an_export_without_room_keeps_the_earlier_file(cli, tiny_checkpoint, earlier):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        outcome = cli("export", tiny_checkpoint, "--calibrate", "off", "--output-pte-path", earlier)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    outcome.assert_refused(earlier, "too large")
 
 
 def test_a_missing_output_folder_is_named(cli, tiny_checkpoint, tmp_path):
