@@ -56,7 +56,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         with budget(0):  # Jinja works out constant expressions as it compiles
             return self.from_string(tree.set_environment(self), globals=names)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         subject = [method.__self__] if hasattr(method, "__self__") else []
         name = str(getattr(method, "__name__", "")).removeprefix("_")
@@ -70,7 +70,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return _checked(super().call_binop(context, operator, left, right))
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, size = [], 0
         for piece in pieces:
             _afford(size := size + len(piece))

@@ -76,6 +76,7 @@ def test_an_xnnpack_program_must_match_its_checksum(refuses):
         ({"vocab_size": 2**31 - 1}, "another shape"),
         ({"default_context": 2**30, "max_context": 2**30}, "default_context"),
         ({"cache": [{"kind": "attention", "kv_heads": 2**30, "head_dim": 2}]}, "kv_heads"),
+        ({"vocab_size": 2}, "stop_ids"),
         ({"backend": "other"}, "backend"),
         ({"model": "a" * 9_000_000}, "over the limit of 8 MiB"),
     ],
