@@ -168,9 +168,7 @@ def parse_config(fields: dict[str, Any], where: str) -> HuggingFaceConfig:
     return convert(fields, HuggingFaceConfig, where)
 
 
-def _refuse_unimplemented(
-    fields: dict[str, Any], where: str, implemented: Collection[str]
-) -> None:
+def _refuse_unimplemented(fields: dict[str, Any], where: str, implemented: Collection[str]) -> None:
     unimplemented = {
         name: fields[name]
         for name, neutral in NEUTRAL_VALUES.items()
