@@ -1,8 +1,13 @@
 """Checkpoints and artifacts that many tests share. Each is made once."""
 
+import signal
+
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# A shell starts background jobs with Ctrl-C ignored, which our subprocesses would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
