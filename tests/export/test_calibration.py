@@ -42,10 +42,12 @@ def test_calibration_comes_closer_to_float(calibrated, tiny_artifact, tiny_float
     assert list(calibrated.parent.iterdir()) == [calibrated]
 
 
+@pytest.mark.real_model
 def test_calibration_is_repeatable(export, tiny_checkpoint, calibrated):
     assert export(tiny_checkpoint, calibrate="auto").read_bytes() == calibrated.read_bytes()
 
 
+@pytest.mark.real_model
 def test_an_awkward_model_is_calibrated_too(export, tmp_path):
     """Ragged widths, an untied float table, a short context, and a template that refuses."""
     widths = {"hidden_size": 72, "head_dim": 16, "intermediate_size": 100, "vocab_size": 390}
@@ -66,6 +68,7 @@ def test_a_size_limit_on_8_bits_needs_no_calibration(export, tiny_checkpoint):
     assert export(tiny_checkpoint, quantize="int8", max_size=1).stat().st_size < 1e6
 
 
+@pytest.mark.real_model
 def test_a_budget_is_kept_and_spent_and_the_text_is_not_stored(
     export, tiny_checkpoint, calibrated, tiny_float_artifact, tmp_path
 ):

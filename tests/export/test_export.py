@@ -46,6 +46,7 @@ def test_a_float_export_matches_transformers_across_chunks(
 
 
 @pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.real_model
 def test_biases_and_odd_widths_survive(export, tmp_path, tied):
     checkpoint = make_hf_model(
         tmp_path,
@@ -60,6 +61,7 @@ def test_biases_and_odd_widths_survive(export, tmp_path, tied):
     assert relative_error(export(checkpoint, quantize="int8"), checkpoint, 80) < 0.15
 
 
+@pytest.mark.real_model
 def test_a_tied_table_is_stored_once(export, tmp_path):
     checkpoint = make_hf_model(tmp_path, vocab_size=8000, tie_word_embeddings=True)
     manifest = Artifact.open(export(checkpoint)).manifest
@@ -78,6 +80,7 @@ def test_the_shortest_context_holds_a_prompt_and_a_reply(export, tiny_checkpoint
     assert len(nibblelm.load(path, threads=1).generate([5], ignore_eos=True).token_ids) == 1
 
 
+@pytest.mark.real_model
 def test_the_same_export_gives_the_same_bytes(export, tiny_checkpoint, tiny_artifact):
     assert export(tiny_checkpoint).read_bytes() == tiny_artifact.read_bytes()
 

@@ -18,6 +18,8 @@ from nibblelm.quant.simulation import simulated_logits
 from tests.stock_runner import run_stock
 from tests.tiny import WORDS, make_hf_model
 
+pytestmark = pytest.mark.real_model  # for its exports
+
 CONTEXT = 48
 TOKENS = random.Random(0).choices(range(380), k=CONTEXT)
 # Chunks, single tokens, a step back over cached positions, and then a whole context at once.

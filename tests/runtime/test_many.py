@@ -1,5 +1,5 @@
-import json
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, islice
@@ -44,7 +44,9 @@ def test_replies_that_need_no_step_are_not_kept(model):
 
 
 def test_a_message_nested_too_deeply_fails_alone(model):
-    nested = json.loads("[" * 700 + "]" * 700)
+    nested = []
+    for _ in range(sys.getrecursionlimit()):
+        nested = [nested]
     jobs = [([{"role": "user", "content": "a", "extra": nested}], {}), ("b", {})]
     first, second = model.generate_each(jobs)
     assert "nested" in str(first) and second.token_ids
