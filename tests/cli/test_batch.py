@@ -173,6 +173,7 @@ def test_a_limited_run_can_be_continued_or_replaced(batch, tmp_path):
         assert said(output.read_text("utf-8")) == whole[:expected]
 
 
+@pytest.mark.real_model
 def test_resume_refuses_what_has_changed(batch, tiny_float_artifact, tmp_path):
     rows, output = [{"prompt": p} for p in PROMPTS], tmp_path / "out.jsonl"
     batch(rows, "--output", output, "--limit", 2)

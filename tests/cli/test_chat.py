@@ -112,6 +112,7 @@ def test_a_template_and_its_arguments_can_be_given(chat, tiny_artifact, tmp_path
     assert replies(done) == [(expected.prompt_tokens, expected.token_ids)]
 
 
+@pytest.mark.real_model
 def test_a_model_without_a_template_is_refused_before_the_first_turn(cli, export, tmp_path):
     artifact = export(ModelSource(None, checkpoint_path=make_llama2c_checkpoint(tmp_path)))
     cli("chat", artifact).assert_refused("no chat template", "--chat-template", "generate")

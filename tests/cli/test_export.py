@@ -58,6 +58,7 @@ def test_a_group_size_that_is_no_multiple_of_32_is_called_that(asked):
     assert fallback(matrix, "fused") == f"groups of 32, since {asked} is not a multiple of 32"
 
 
+@pytest.mark.real_model
 def test_flags_reach_the_artifact(cli, tiny_checkpoint, tmp_path):
     pte = tmp_path / "m.pte"
     flags = ("--quant", "none", "--dtype", "bf16", "--max-seq-length", 96, "--device", "cpu")

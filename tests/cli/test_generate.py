@@ -20,6 +20,7 @@ def test_a_new_process_needs_no_torch_and_prints_only_its_figures(cli_process, t
     assert [line.split("  ")[0] for line in err.strip().splitlines()] == FIGURES
 
 
+@pytest.mark.real_model
 def test_five_unseeded_processes_differ(cli_process, tiny_artifact):
     outcomes = [cli_process("generate", tiny_artifact, "--num-samples", 3) for _ in range(5)]
     assert len({outcome.out for outcome in outcomes}) == 5

@@ -35,6 +35,7 @@ def test_the_stored_ids_and_log_probabilities_are_those_of_transformers(
         assert (ids == expected.argmax(1, keepdim=True)).any(1).all()
 
 
+@pytest.mark.real_model
 def test_the_users_probes_are_stored_and_replayed(export, tiny_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(acceptance, "_BATCH_LOGITS", 3 * 128 * 384)  # three probes a batch
     texts = ["a", "café " * 300, "<|im_end|> 0 0 0"]
@@ -45,6 +46,7 @@ def test_the_users_probes_are_stored_and_replayed(export, tiny_checkpoint, tmp_p
     assert (report.failures, len(report.probes)) == ([], 7)
 
 
+@pytest.mark.real_model
 def test_a_model_with_a_short_context_and_no_template_passes(export, tmp_path):
     from nibblelm.models.source import ModelSource
 
@@ -54,6 +56,7 @@ def test_a_model_with_a_short_context_and_no_template_passes(export, tmp_path):
     assert [probe.positions for probe in report.probes] == [16] * 3
 
 
+@pytest.mark.real_model
 def test_a_faulty_export_gets_no_name(tmp_path, monkeypatch):
     model, output = make_hf_model(tmp_path / "model", num_hidden_layers=1), tmp_path / "m.pte"
     sound = fused.FusedDecoder.__init__

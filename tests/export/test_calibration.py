@@ -36,6 +36,7 @@ def kl(path, float_path):
     return kl_divergence(*map(log_softmax, logits)).mean()
 
 
+@pytest.mark.real_model
 def test_calibration_comes_closer_to_float(calibrated, tiny_artifact, tiny_float_artifact):
     assert kl(calibrated, tiny_float_artifact) < 0.9 * kl(tiny_artifact, tiny_float_artifact)
     assert Artifact.open(calibrated).manifest.calibration.text == "sampled"
@@ -64,6 +65,7 @@ def test_an_awkward_model_is_calibrated_too(export, tmp_path):
     assert {matrix.encoding for matrix in manifest.matrices} == {"fp32", "int4", "int8"}
 
 
+@pytest.mark.real_model
 def test_a_size_limit_on_8_bits_needs_no_calibration(export, tiny_checkpoint):
     assert export(tiny_checkpoint, quantize="int8", max_size=1).stat().st_size < 1e6
 

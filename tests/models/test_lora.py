@@ -152,6 +152,7 @@ def test_a_merged_head_leaves_a_bf16_table_alone(tiny_checkpoint, tmp_path):
     assert_same(load(base, tmp_path / "pirate"), model)
 
 
+@pytest.mark.real_model
 def test_export_merges_in_fp32_and_says_so(export, tiny_checkpoint, tmp_path):
     base = shutil.copytree(tiny_checkpoint, tmp_path / "base")
     AutoModelForCausalLM.from_pretrained(tiny_checkpoint).bfloat16().save_pretrained(base)

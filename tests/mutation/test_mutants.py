@@ -19,6 +19,7 @@ def count_outcomes(*arguments, env=None):
     return {outcome: int(count.replace(",", "")) for count, outcome in counts}
 
 
+@pytest.mark.real_model
 def test_a_few_mutants_run_or_are_refused():
     counts = count_outcomes(0, 120)
     assert min(counts["ran"], counts["refused"]) > 15

@@ -62,6 +62,7 @@ def interrupt_at(point):
     return profiler
 
 
+@pytest.mark.real_model
 def test_ctrl_c_anywhere_leaves_other_requests_and_the_cache_right():
     first, second = [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 9]
     expected = solo(generation(first)), solo(generation(second))

@@ -49,6 +49,7 @@ def test_importing_the_package_loads_no_library():
     python("import sys, nibblelm; assert not {'numpy', 'tokenizers', 'msgspec'} & {*sys.modules}")
 
 
+@pytest.mark.real_model
 def test_unseeded_processes_differ_and_stay_quiet_and_light(tiny_artifact):
     code = f"""
 import sys, nibblelm

@@ -214,6 +214,7 @@ def test_completions_are_identical(tiny_artifact, tiny_float_artifact, way, kv_c
     assert 0 < model.drafts.accepted < model.drafts.drafted
 
 
+@pytest.mark.real_model
 def test_what_cannot_work_is_refused(tiny_artifact, export, tmp_path):
     with pytest.raises(NibbleError, match="Choose one"):
         nibblelm.load(tiny_artifact, speculate=True, draft=tiny_artifact)

@@ -68,6 +68,7 @@ def test_models_scored_together_keep_their_own_figures(model, reference, tiny_fl
     assert exact.reference.kl < 1e-4 < 1e-2 < rounded.reference.kl
 
 
+@pytest.mark.real_model
 def test_each_chunk_starts_with_a_bos_and_fits_a_short_context(export, tmp_path):
     model = nibblelm.load(export(make_llama2c_checkpoint(tmp_path)))
     ids = [1, *SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(TEXT)]
