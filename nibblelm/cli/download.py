@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from nibblelm.cli import target
+from nibblelm.cli import flags, target
 from nibblelm.errors import NibbleError
 from nibblelm.extras import require_extra
 from nibblelm.models.source import ModelSource
@@ -19,8 +19,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="NAME", help="an alias, a Hugging Face id or hf:OWNER/REPO/FILE"
     )
-    target.add_login(parser)
-    target.add_model_directory(parser)
+    flags.add_login(parser)
+    flags.add_model_directory(parser)
 
 
 def run(args: Namespace) -> None:

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from nibblelm.errors import NibbleError
 
 if TYPE_CHECKING:
+    from argparse import _ActionsContainer
+
     from nibblelm.models.source import ModelSource
 
 
@@ -41,13 +43,26 @@ def add_json(parser: ArgumentParser, what: str) -> None:
 
 
 def add_source(parser: ArgumentParser, description: str | None = None) -> None:
-    add = parser.add_argument_group("checkpoint", description).add_argument
+    group = parser.add_argument_group("checkpoint", description)
+    add = group.add_argument
     add("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
     add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--lora", type=Path, metavar="FOLDER", help="a PEFT adapter to merge into the model")
-    add("--hf-token", metavar="TOKEN", help="for gated models (default: your saved login)")
-    add("--model-directory", type=Path, metavar="DIR", help="where downloads are kept")
+    add_login(group)
+    add_model_directory(group)
+
+
+def add_login(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--hf-token", metavar="TOKEN", help="for gated models (default: your saved login)"
+    )
+
+
+def add_model_directory(parser: _ActionsContainer) -> None:
+    parser.add_argument(
+        "--model-directory", type=Path, metavar="DIR", help="where downloads are kept"
+    )
 
 
 def model_source(args: Namespace) -> ModelSource:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from nibblelm.cli import flags, target
+from nibblelm.cli import flags
 from nibblelm.cli.output import megabytes, print_json
 from nibblelm.models.source import HUB_MODELS, STORIES
 
@@ -15,7 +15,7 @@ EXAMPLES = """\
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_json(parser, "each model")
-    target.add_model_directory(parser)
+    flags.add_model_directory(parser)
 
 
 def run(args: Namespace) -> None:

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from nibblelm.cli import target
+from nibblelm.cli import flags, target
 from nibblelm.cli.output import megabytes
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="NAME", help="a MODEL, or hf:OWNER/REPO/FILE")
     add("--exports", action="store_true", help="delete only its exports, and keep the download")
-    target.add_model_directory(parser)
+    flags.add_model_directory(parser)
 
 
 def run(args: Namespace) -> None:

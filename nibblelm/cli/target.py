@@ -59,18 +59,8 @@ def add_artifact(parser: ArgumentParser) -> None:
     parser.add_argument(
         "artifact", metavar="ARTIFACT", help="an exported file, or hf:OWNER/REPO/FILE"
     )
-    add_login(parser)
-    add_model_directory(parser)
-
-
-def add_login(parser: ArgumentParser) -> None:
-    parser.add_argument("--hf-token", metavar="TOKEN", help="default: your saved login")
-
-
-def add_model_directory(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--model-directory", type=Path, metavar="DIR", help="where downloads are kept"
-    )
+    flags.add_login(parser)
+    flags.add_model_directory(parser)
 
 
 def load(args: Namespace) -> Model:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nibblelm.cli import target
+from nibblelm.cli import flags
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
 
@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="NAME", help="a MODEL, or hf:OWNER/REPO/FILE")
     add("--exports", action="store_true", help="print the files exported from it, one a line")
-    target.add_model_directory(parser)
+    flags.add_model_directory(parser)
 
 
 def run(args: Namespace) -> None:
