@@ -62,6 +62,19 @@ def interrupt_at(point):
     return profiler
 
 
+def interrupted(engine, request, point):
+    """Run `request` with Ctrl-C at `point`. False if it ended before that."""
+    sys.setprofile(interrupt_at(point))
+    try:
+        finish(engine, request)
+        return False
+    except KeyboardInterrupt:
+        request.finished = True
+        return True
+    finally:
+        sys.setprofile(None)
+
+
 @pytest.mark.real_model
 def test_ctrl_c_anywhere_leaves_other_requests_and_the_cache_right():
     first, second = [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 9]
@@ -69,14 +82,8 @@ def test_ctrl_c_anywhere_leaves_other_requests_and_the_cache_right():
     for point in count():
         engine, mine, other = Engine(FakeProgram(), 16), generation(first), generation(second)
         engine.submit(other)
-        sys.setprofile(interrupt_at(point))
-        try:
-            finish(engine, mine)
+        if not interrupted(engine, mine, point):
             break
-        except KeyboardInterrupt:
-            mine.finished = True
-        finally:
-            sys.setprofile(None)
         assert finish(engine, generation(first)).tokens == expected[0]
         assert other.tokens == expected[1]
     assert point > 100

@@ -1,5 +1,4 @@
 import random
-import sys
 from itertools import count
 
 import numpy as np
@@ -14,7 +13,7 @@ from nibblelm.runtime.requests import Generation
 from nibblelm.runtime.sampler import Sampler
 from nibblelm.runtime.speculation import Speculator
 from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
-from tests.runtime.test_engine import finish, generation, interrupt_at, solo
+from tests.runtime.test_engine import finish, generation, interrupted, solo
 from tests.tiny import make_hf_model
 
 
@@ -165,14 +164,8 @@ def test_ctrl_c_anywhere_leaves_other_requests_and_the_cache_right():
         engine = Engine(FakeProgram(), 16, speculator)
         mine, other = greedy(first, 5), greedy(second, 5)
         engine.submit(other)
-        sys.setprofile(interrupt_at(point))
-        try:
-            finish(engine, mine)
+        if not interrupted(engine, mine, point):
             break
-        except KeyboardInterrupt:
-            mine.finished = True
-        finally:
-            sys.setprofile(None)
         assert finish(engine, greedy(first, 5)).tokens == expected[0]
         engine.run_until(lambda: other.finished)  # noqa: B023
         assert other.tokens == expected[1]
