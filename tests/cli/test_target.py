@@ -252,7 +252,8 @@ def test_a_llama2c_checkpoint_is_a_model(cli, exported, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["smol.pte", "out/smol.PTE", "out/a.pt", "./a/b", "smolm2"])
-def test_a_mistyped_path_is_not_looked_up(cli, hub, name):
+def test_a_mistyped_path_is_not_looked_up(cli, hub, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # `make demo` leaves a smol.pte in the checkout
     cli("generate", name).assert_refused("does not exist")
     assert hub.requests == []
 
