@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -31,30 +31,46 @@ class Core:
     engine: Engine
 
     def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
-        """Check, tokenize and compile all that a reply needs, without starting it."""
+        return self.make_replies(prompt, options, 1)[0]
+
+    def make_replies(
+        self, prompt: Prompt, options: Mapping[str, Any], count: int, cache_scope: Hashable = None
+    ) -> list[Reply]:
+        """Check, tokenize and compile all that `count` replies need, without starting them.
+
+        Reply i uses the seed plus i. `Sequence.cache_scope` says whose prefixes they may reuse.
+        """
         settings = Options.from_keywords(options)
+        if "max_new_tokens" not in options and (is_chat(prompt) or settings.constraint):
+            settings = replace(settings, max_new_tokens=None)  # these have an end to wait for
         ids = self.prompts.encode(prompt, settings.template_args)
-        phase, mask = Phase.THOUGHT if self._opens_thought(ids) else Phase.START, None
+        phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
         starts_text = is_chat(prompt) or not any(map(self.tokenizer.token_bytes, ids))
-        if settings.constraint:
-            mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
-            # The text must be all that matched, unless a grammar lets it open with a thought.
-            if phase is Phase.START and settings.grammar is None:
-                phase, starts_text = Phase.ANSWER, False
+        # The text must be all that matched, unless a grammar lets it open with a thought.
+        if settings.constraint and phase is Phase.START and settings.grammar is None:
+            phase, starts_text = Phase.ANSWER, False
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
-        request = Generation(
-            ids,
-            Sampler(settings, len(ids), self.manifest.vocab_size, mask),
-            max_length=min(len(ids) + limit, self.context),
-            stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
-        )
-        return Reply(
-            self.engine,
-            request,
-            Detokenizer(self.tokenizer, starts_text),
-            ReasoningSplitter(phase),
-            StopFilter(settings.stop_strings),
-        )
+
+        def reply(number: int) -> Reply:
+            seed, mask = None if settings.seed is None else settings.seed + number, None
+            if settings.constraint:
+                mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
+            request = Generation(
+                ids,
+                Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
+                max_length=min(len(ids) + limit, self.context),
+                stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
+            )
+            request.cache_scope = cache_scope
+            return Reply(
+                self.engine,
+                request,
+                Detokenizer(self.tokenizer, starts_text),
+                ReasoningSplitter(phase),
+                StopFilter(settings.stop_strings),
+            )
+
+        return [reply(number) for number in range(count)]
 
     def _opens_thought(self, ids: list[int]) -> bool:
         """Some templates write the opening tag themselves, and a line break after it."""

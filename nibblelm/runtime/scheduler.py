@@ -1,6 +1,6 @@
 """Which tokens run in the next step: continuous batching, chunked prefill and prefix reuse."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
 from nibblelm.runtime.cache import Page, PageCache, common_length
@@ -15,6 +15,7 @@ class Sequence:
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
+        self.cache_scope: Hashable = None
         self.draft: list[int] = []  # guesses at the next tokens, to run after them in one step
         self.finished = False  # any thread may set this; the next plan frees the pages
         self.reused = len(tokens)  # how many of the tokens given here never had to run
