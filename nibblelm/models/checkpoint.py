@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Checkpoint:
     tensors: StoredTensors
     adapter: str | None = None  # the name of one that `tensors` merges in
     base_dtype: torch.dtype | None = None  # the model's own, where merging gives fp32
+    files: tuple[Path, ...] = ()  # all that was read for it, or will be
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -57,6 +59,10 @@ class Checkpoint:
 
     def table_basis(self) -> None:
         return None
+
+    def read_from(self, *files: Path | None) -> "Checkpoint":
+        """With these among its files."""
+        return replace(self, files=tuple(dict.fromkeys(filter(None, (*self.files, *files)))))
 
     def checked(self) -> "Checkpoint":
         """With every tensor's name and shape checked, and the tying as the tensors have it."""

@@ -18,11 +18,18 @@ STORIES_TOKENIZER_SHA256 = "9e556afd44213b6bd1be2b850ebbbd98f5481437a8021afaf58e
 
 
 class ModelFiles(ABC):
-    name: str  # goes into the artifact, so it is never an absolute path
+    def __init__(self, name: str) -> None:
+        self.name = name  # goes into the artifact, so it is never an absolute path
+        self.found: list[Path] = []
 
-    @abstractmethod
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
+        if path := self._locate(filename):
+            self.found.append(path)
+        return path
+
+    @abstractmethod
+    def _locate(self, filename: str) -> Path | None: ...
 
     def require(self, filename: str) -> Path:
         path = self.find(filename)
@@ -36,22 +43,22 @@ class ModelFiles(ABC):
 
 class Folder(ModelFiles):
     def __init__(self, path: Path) -> None:
-        self.name = path.resolve().name
+        super().__init__(path.resolve().name)
         self._path = path
 
-    def find(self, filename: str) -> Path | None:
+    def _locate(self, filename: str) -> Path | None:
         path = self._path / filename
         return path if path.is_file() else None
 
 
 class Repository(ModelFiles):
     def __init__(self, repo_id: str, source: ModelSource) -> None:
-        self.name = repo_id
+        super().__init__(repo_id)
         self._source = source
         self._commit: str | None = None
         self._offline = False
 
-    def find(self, filename: str) -> Path | None:
+    def _locate(self, filename: str) -> Path | None:
         if self._commit is not None:
             cached = try_to_load_from_cache(
                 self.name, filename, self._source.model_directory, self._commit

@@ -59,17 +59,18 @@ class Adapter:
     def merged_into(self, base: Checkpoint) -> Checkpoint:
         merge = _Merge(self, base)
         tensors = StoredTensors(merge.shapes, merge.read)
-        return replace(base, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype)
+        merged = replace(base, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype)
+        return merged.read_from(*self.files.found)
 
 
 class TunedFiles(ModelFiles):
     """A model's files, behind those saved with its adapter: tuning often brings a chat template."""
 
     def __init__(self, base: ModelFiles, adapter: ModelFiles) -> None:
-        self.name = base.name
+        super().__init__(base.name)
         self._base, self._adapter = base, adapter
 
-    def find(self, filename: str) -> Path | None:
+    def _locate(self, filename: str) -> Path | None:
         # The base's template file must not win over a template inside the adapter's config.
         if filename == "chat_template.jinja" and self._adapter.find("tokenizer_config.json"):
             return self._adapter.find(filename)

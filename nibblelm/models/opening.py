@@ -70,6 +70,7 @@ def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkp
     text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, spec.vocab_size)
     tensors, layout = huggingface.open_tensors(files), huggingface.layout(config)
     checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors).checked()
+    checkpoint = checkpoint.read_from(*files.found, source.tokenizer_path)
     return adapter.merged_into(checkpoint).checked() if adapter else checkpoint
 
 
@@ -81,7 +82,7 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
             "Give the Hugging Face id or folder that it was trained on."
         )
     tensors, model_args = meta.open_tensors(shards)
-    config, wants_bos = _describe(path, tensors, model_args, source.params_path)
+    config, wants_bos = _describe(path, folder, tensors, model_args, source.params_path)
     spec = config.spec()
     heads = tensors.shapes["layers.0.attention.wo.weight"][1] // spec.head_dim
     if heads < spec.n_heads and path.name.startswith("consolidated"):
@@ -95,24 +96,30 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
     found = source.tokenizer_path or next(filter(None, map(folder.find, beside)), None)
     if found is None:
         raise NibbleError(f"There is no tokenizer.model beside {path}. Give --tokenizer-path.")
+    text_files = download.Folder(found.parent)
     if is_llama2c:
         text, tokenizer = read_llama2c_text(found, spec.vocab_size)
     elif found.suffix.lower() == ".json":
-        files = download.Folder(found.parent)
-        text, tokenizer = read_huggingface_text(files, found, spec.vocab_size)
+        text, tokenizer = read_huggingface_text(text_files, found, spec.vocab_size)
     else:
         text, tokenizer = read_meta_text(found, spec.vocab_size)
     text = text if wants_bos else replace(text, bos_id=None)
     name = path.stem if is_llama2c else folder.name  # the others' files are all named alike
-    return Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
+    checkpoint = Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
+    return checkpoint.read_from(
+        *shards, *folder.found, source.params_path, found, *text_files.found
+    )
 
 
 def _describe(
-    path: Path, tensors: StoredTensors, model_args: dict[str, Any] | None, params_path: Path | None
+    path: Path,
+    folder: download.Folder,
+    tensors: StoredTensors,
+    model_args: dict[str, Any] | None,
+    params_path: Path | None,
 ) -> tuple[HuggingFaceConfig, bool]:
     """A pickled model's config, and whether its prompts may start with a BOS."""
     if model_args is None and params_path is None:
-        folder = download.Folder(path.parent)
         params_path = folder.find("params.json")
         if params_path is None:
             if config_path := folder.find("config.json"):  # torchchat's downloads have only this

@@ -10,6 +10,15 @@ from nibblelm.models.source import STORIES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
 
 
+def find_snapshot(repo_id: str, cache: Path | None) -> Path | None:
+    """The folder of the revision that was last downloaded, whole or in part."""
+    folder = (cache or Path(constants.HF_HUB_CACHE)) / f"models--{repo_id.replace('/', '--')}"
+    try:
+        return folder / "snapshots" / (folder / "refs" / "main").read_text()
+    except (OSError, ValueError):
+        return None
+
+
 def find_download(origin: OnHub, cache: Path | None) -> Path | None:
     """The file, or a whole model's folder, as it was last downloaded. Asks no server."""
     try:

@@ -20,11 +20,12 @@ from platformdirs import user_cache_path
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import replacing
-from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
+from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.store.downloads import find_download
+from nibblelm.store.inputs import checkpoint_files, read_with
 from nibblelm.store.names import OnHub, full_name, locate_model
 
 CALIBRATION_LIMIT = 500_000_000  # parameters; above it, a first reply would be too long a wait
@@ -123,8 +124,8 @@ class CachedExport:
 
     def _inputs(self, calibrate: str) -> str:
         checkpoint, on_hub = self._checkpoint(), isinstance(self.origin, OnHub)
-        files = [] if checkpoint is None else _checkpoint_files(checkpoint)
-        given = [file for path in self._given_files(calibrate) for file in _read_with(path)]
+        files = [] if checkpoint is None else checkpoint_files(checkpoint)
+        given = [file for path in self._given_files(calibrate) for file in read_with(path)]
         return _digest(
             [_stamp(path, on_hub) for path in files]
             + [_stamp(path, on_hub=False) for path in given]
@@ -195,26 +196,6 @@ def _exclusive(notify: Notify) -> Iterator[Path]:
 
 def _folder(name: str) -> Path:
     return cache_folder() / "exports" / f"{Path(name).name[:48]}-{_digest(name)}"
-
-
-def _checkpoint_files(checkpoint: Path) -> list[Path]:
-    """Only what export reads: logs and saved chats may lie in the same folder."""
-    if pickles := find_pickles(checkpoint):
-        return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
-    return _present(checkpoint, *HUGGINGFACE_FILES) + sorted(checkpoint.glob("*.safetensors"))
-
-
-def _read_with(given: Path) -> list[Path]:
-    """An adapter's folder stands for its files, and a tokenizer.json brings those beside it."""
-    if given.is_dir():
-        adapter = ("adapter_config.json", "adapter_model.safetensors")
-        return _present(given, *adapter, *HUGGINGFACE_FILES)
-    beside = _present(given.parent, *HUGGINGFACE_FILES) if given.name == "tokenizer.json" else []
-    return [given, *beside]
-
-
-def _present(folder: Path, *names: str) -> list[Path]:
-    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _stamp(path: Path, on_hub: bool) -> list[object]:

@@ -1,0 +1,45 @@
+"""The files on this machine that a model stands for, found without torch or the network."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from nibblelm.errors import NibbleError
+from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
+from nibblelm.store.downloads import find_snapshot
+from nibblelm.store.names import OnHub, locate_model
+
+
+def local_files(source: ModelSource) -> list[Path]:
+    """Those that exist. What is wrong with the source is left for opening it to say."""
+    given = filter(None, (source.tokenizer_path, source.params_path, source.lora))
+    files: list[Path] = []
+    with suppress(NibbleError, OSError):
+        files += [file for path in given for file in read_with(path) if file.is_file()]
+    with suppress(NibbleError, OSError):
+        origin = locate_model(source)
+        if not isinstance(origin, OnHub):
+            files += checkpoint_files(origin)
+        elif snapshot := find_snapshot(origin.repo_id, source.model_directory):
+            name = origin.filename
+            files += _present(snapshot, name) if name else checkpoint_files(snapshot)
+    return files
+
+
+def checkpoint_files(checkpoint: Path) -> list[Path]:
+    """Only what export reads: logs and saved chats may lie in the same folder."""
+    if pickles := find_pickles(checkpoint):
+        return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
+    return _present(checkpoint, *HUGGINGFACE_FILES) + sorted(checkpoint.glob("*.safetensors"))
+
+
+def read_with(given: Path) -> list[Path]:
+    """An adapter's folder stands for its files, and a tokenizer.json brings those beside it."""
+    if given.is_dir():
+        adapter = ("adapter_config.json", "adapter_model.safetensors")
+        return _present(given, *adapter, *HUGGINGFACE_FILES)
+    beside = _present(given.parent, *HUGGINGFACE_FILES) if given.name == "tokenizer.json" else []
+    return [given, *beside]
+
+
+def _present(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).is_file()]
