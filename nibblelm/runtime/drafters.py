@@ -67,12 +67,17 @@ class ModelDrafter:
 
     def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
         drafts = {
-            request: self._start(request.tokens, length)
+            request: self._start(request, length)
             for request, length in lengths.items()
             if length and len(request.tokens) < self._context
         }
-        self._engine.run_until(lambda: all(draft.finished for draft in drafts.values()))
-        for draft in drafts.values():
+        started = drafts.values()
+        self._engine.run_until(
+            lambda: all(draft.finished for draft in started) or any(map(_is_behind, started))
+        )
+        for draft in started:
+            draft.finished = True
+        for draft in started:
             if draft.error:
                 raise draft.error
         return {
@@ -83,15 +88,22 @@ class ModelDrafter:
     def clear_cache(self) -> None:
         self._engine.clear_cache()
 
-    def _start(self, tokens: list[int], length: int) -> Generation:
+    def _start(self, request: Generation, length: int) -> Generation:
+        tokens = request.tokens
         sampler = Sampler(self._greedy, len(tokens), self._vocab_size)
         max_length = min(len(tokens) + length, self._context)
         draft = Generation(self._shared_ids(tokens), sampler, max_length, frozenset())
+        draft.cache_scope = request.cache_scope
         self._engine.submit(draft)
         return draft
 
     def _shared_ids(self, tokens: list[int]) -> list[int]:
         return [token if token < self._vocab_size else 0 for token in tokens]
+
+
+def _is_behind(draft: Generation) -> bool:
+    """Nobody is served while a draft runs, so a server's draft reads one chunk of prompt a step."""
+    return draft.cache_scope is not None and draft.reused < draft.computed < draft.prompt_tokens
 
 
 def choose_drafter(

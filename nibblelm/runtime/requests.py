@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nibblelm.runtime.capacity import require_memory
 from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.sampler import Sampler
-from nibblelm.runtime.scheduler import Sequence
+from nibblelm.runtime.sequence import Sequence
 
 
 class Request(Sequence, ABC):

@@ -1,42 +1,17 @@
 """Which tokens run in the next step: continuous batching, chunked prefill and prefix reuse."""
 
-from collections.abc import Callable, Hashable
-from typing import Generic, NamedTuple, TypeVar
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable
+from typing import Generic, NamedTuple
 
 from nibblelm.runtime.cache import Page, PageCache, common_length
+from nibblelm.runtime.fairness import seniority, share_step
 from nibblelm.runtime.program import Step
+from nibblelm.runtime.sequence import S
 
 # For fewer shared tokens than this, a sequence would rather compute them than wait a step.
 _WORTH_WAITING = 4
-
-
-class Sequence:
-    """Token ids on their way through the model. Append to `tokens` to have more of them run."""
-
-    def __init__(self, tokens: list[int]) -> None:
-        self.tokens = tokens
-        self.cache_scope: Hashable = None
-        self.draft: list[int] = []  # guesses at the next tokens, to run after them in one step
-        self.finished = False  # any thread may set this; the next plan frees the pages
-        self.reused = len(tokens)  # how many of the tokens given here never had to run
-        self.computed = 0  # how many tokens are in the cache
-        self.pages: list[Page] = []
-        self.page_table: list[int] = []  # the indices of `pages`
-
-    @property
-    def first_wanted(self) -> int:
-        """Logits are wanted from this position on, so the cache cannot stand in for it."""
-        return len(self.tokens) - 1
-
-    def kept_until(self, end: int) -> int:
-        """Of a step that ran up to `end`. Only guesses that the newest token follows were right."""
-        return min(end, len(self.tokens) - 1) if self.draft else end
-
-    def start_over(self) -> None:
-        self.computed, self.pages, self.page_table, self.draft = 0, [], [], []
-
-
-S = TypeVar("S", bound=Sequence)
 
 
 class Chunk(NamedTuple, Generic[S]):
@@ -48,9 +23,14 @@ class Chunk(NamedTuple, Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out, the youngest sequence gives up its own.
+    """Shares steps and pages between requests, and then between each request's sequences.
 
-    The oldest can therefore always go on, provided that any one sequence fits in the pool.
+    Sequences with the same `cache_scope` are one request, as are all that have none. In order of
+    seniority, every request's first sequence comes before any request's second. When pages run
+    out, the most junior gives up its own. The most senior can therefore always go on, provided
+    that any one sequence fits in the pool. A request goes to the back of the queue whenever one of
+    its sequences ends, so each comes to the front in its turn.
+
     `add` may be called from any thread, and the rest from one at a time.
     """
 
@@ -61,7 +41,9 @@ class Scheduler(Generic[S]):
         self._page_tokens = page_tokens
         self._step_tokens = step_tokens
         self._copy_page = copy_page
-        self._queue: list[S] = []  # oldest first
+        self._queue: list[S] = []
+        self._rank: dict[S, tuple[int, int]] = {}  # the seniority of each, as of the last plan
+        self._steps = 0
         self.reset()
 
     def add(self, sequence: S) -> None:
@@ -69,64 +51,81 @@ class Scheduler(Generic[S]):
 
     @property
     def running(self) -> list[S]:
-        return self._queue[: self._running]
+        return self._running.copy()
 
     def reset(self) -> None:
         """Forget all that is cached, whatever state the books are in. Sequences start over."""
         self._cache = PageCache(self._pages, self._page_tokens)
-        self._running = 0  # so many sequences, at the front of the queue, hold pages
+        self._running: list[S] = []  # those that hold pages, the most senior first
         for sequence in self._queue:
             sequence.start_over()
 
     def plan(self) -> tuple[Step, list[Chunk[S]]]:
         """The next step. Nothing counts as cached until `commit`, so a plan may be dropped."""
         self._drop_finished()
+        self._admit_waiting()
         step = Step([], [], [], [], [])
         chunks: list[Chunk[S]] = []
-        while (room := self._step_tokens - len(step.tokens)) and len(chunks) < len(self._queue):
-            sequence = self._queue[len(chunks)]
-            if len(chunks) == self._running:
-                if sequence.finished:
-                    del self._queue[len(chunks)]
-                    continue
-                if not self._admit(sequence):
-                    break
-            start = sequence.computed
-            tokens = (sequence.tokens[start : start + room] + sequence.draft)[:room]
-            end = start + len(tokens)
-            if not self._grow(sequence, end):
-                break
+        shares = self._share_step()
+        for sequence in filter(shares.__getitem__, self._running):
+            start, count = sequence.computed, shares[sequence]
+            end = start + count
             first_row, offset = len(step.logit_rows), len(step.tokens) - start
             step.logit_rows.extend(range(offset + max(start, sequence.first_wanted), offset + end))
-            step.tokens.extend(tokens)
+            step.tokens.extend((sequence.tokens[start:end] + sequence.draft)[:count])
             step.positions.extend(range(start, end))
-            step.sequences.extend([len(chunks)] * (end - start))
+            step.sequences.extend([len(chunks)] * count)
             step.page_tables.append(sequence.page_table)
             chunks.append(Chunk(sequence, end, slice(first_row, len(step.logit_rows))))
         return step, chunks
 
     def commit(self, chunks: list[Chunk[S]]) -> None:
         """Record that the planned step has run."""
+        self._steps += 1
         for sequence, end, _ in chunks:
             end, sequence.draft = sequence.kept_until(end), []
             filled = range(sequence.computed // self._page_tokens, end // self._page_tokens)
-            sequence.computed = end
+            sequence.computed, sequence.last_step = end, self._steps
             for number in filled:
                 self._publish(sequence, number)
         self._drop_finished()
 
+    def _share_step(self) -> Counter[S]:
+        """Shares that have their pages. If a sequence has to give way, the rest share anew."""
+        while True:
+            running, shares = self.running, share_step(self._running, self._step_tokens)
+            for sequence in running:
+                if sequence.pages:
+                    self._grow(sequence, sequence.computed + shares[sequence])
+            if self._running == running:
+                return shares
+
     def _drop_finished(self) -> None:
-        for at in reversed(range(self._running)):
-            if self._queue[at].finished:
-                self._release(self._queue.pop(at))
+        if not (finished := {sequence for sequence in self._queue if sequence.finished}):
+            return
+        for sequence in reversed(self.running):
+            if sequence in finished:
+                self._release(sequence)
+        served, known = {sequence.cache_scope for sequence in finished}, self._queue.copy()
+        rest = [sequence for sequence in known if sequence not in finished]
+        # One assignment, which keeps whatever another thread has added meanwhile.
+        self._queue[: len(known)] = sorted(rest, key=lambda it: it.cache_scope in served)
+
+    def _admit_waiting(self) -> None:
+        """A sequence that has to wait holds up the rest of its request, and no other."""
+        self._rank = rank = seniority(self._queue.copy())
+        self._running.sort(key=rank.__getitem__)
+        held_up = set()
+        for sequence in sorted(rank, key=rank.__getitem__):
+            scope = sequence.cache_scope
+            if not sequence.pages and scope not in held_up and not self._admit(sequence):
+                held_up.add(scope)
 
     def _admit(self, sequence: S) -> bool:
         """Start a sequence from its longest cached prefix, unless it has to wait."""
-        pages, length = self._cache.match(sequence.tokens[: sequence.first_wanted])
+        prefix = sequence.tokens[: sequence.first_wanted]
+        pages, length = self._cache.match(prefix, sequence.cache_scope)
         shared = pages[: length // self._page_tokens]
-        needed = -(-len(sequence.tokens) // self._page_tokens)
-        if needed - sum(page.users > 0 for page in shared) > self._cache.available:
-            return False
         source = pages[-1].index if pages else None
         peer, common = self._closest_peer(sequence, len(shared) * self._page_tokens)
         if peer is not None and common > length:
@@ -134,49 +133,77 @@ class Scheduler(Generic[S]):
                 source, length = peer.page_table[len(shared)], common
             elif common - length >= _WORTH_WAITING or common % self._page_tokens == 0:
                 return False
+        displaced = self._displaced_by(sequence, shared)
+        if displaced is None:
+            return False
         for page in shared:
             self._cache.hold(page)
-        sequence.pages = shared + [self._cache.allocate() for _ in range(needed - len(shared))]
-        sequence.page_table = [page.index for page in sequence.pages]
-        if source is not None and length % self._page_tokens:
-            # The source may have just been evicted, but nothing has overwritten it yet.
-            target = sequence.page_table[len(shared)]
-            if source != target:
-                self._copy_page(source, target)
+        for junior in displaced:
+            self._release(junior)
+        sequence.pages, sequence.page_table = shared, [page.index for page in shared]
+        insort(self._running, sequence, key=self._rank.__getitem__)
+        self._grow(sequence, length + 1)
+        # The source may have just been evicted, but nothing has overwritten it yet.
+        target = sequence.page_table[-1]
+        if source is not None and length % self._page_tokens and source != target:
+            self._copy_page(source, target)
         sequence.computed = length
         sequence.reused = min(sequence.reused, length)
-        self._running += 1
         return True
+
+    def _displaced_by(self, sequence: S, shared: list[Page]) -> list[S] | None:
+        """Who must give way for there to be room for a prompt. None if it has to wait instead."""
+        place, request = self._rank[sequence]
+        if place == request == 0:
+            return []  # it takes pages from its juniors as it comes to need them
+        needed = self._pages_to_come(sequence) - sum(page.users > 0 for page in shared)
+
+        def claim(other: S) -> int:
+            """A request's first sequence may borrow what longer prompts will need only later."""
+            return self._pages_to_come(other) if place else min(self._pages_to_come(other), needed)
+
+        lacking = needed + sum(map(claim, self._running)) - self._cache.available
+        displaced, kept = [], set(shared)
+        for junior in reversed(self._running):
+            if lacking <= 0 or self._rank[junior][0] <= place:
+                break
+            displaced.append(junior)
+            lacking -= claim(junior) + sum(it.users == 1 and it not in kept for it in junior.pages)
+        return displaced if lacking <= 0 else None
+
+    def _pages_to_come(self, sequence: S) -> int:
+        return max(-(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages), 0)
 
     def _closest_peer(self, sequence: S, start: int) -> tuple[S | None, int]:
         """The running sequence that agrees furthest into the page at `start`, and how far."""
         end = min(start + self._page_tokens, sequence.first_wanted)
         prefix, page = sequence.tokens[:start], sequence.tokens[start:end]
-        closest, most = None, 0
-        for peer in self.running:
-            common = common_length(peer.tokens[start:end], page)
-            if common > most and peer.tokens[:start] == prefix:
+        scope, closest, most = sequence.cache_scope, None, 0
+        for peer in self._running:
+            common, other = common_length(peer.tokens[start:end], page), peer.cache_scope
+            shares_pages = scope is not None and other is not None and scope.salt == other.salt
+            may_reuse = other is scope or (shares_pages and common == self._page_tokens)
+            if may_reuse and common > most and peer.tokens[:start] == prefix:
                 closest, most = peer, common
         return closest, start + most
 
-    def _grow(self, sequence: S, length: int) -> bool:
-        """Find pages for `length` tokens. False if the sequence had to give way itself."""
+    def _grow(self, sequence: S, length: int) -> None:
+        """Find pages for `length` tokens, unless the sequence has to give way itself."""
         while len(sequence.pages) * self._page_tokens < length:
             if self._cache.available:
                 sequence.pages.append(self._cache.allocate())
                 sequence.page_table.append(sequence.pages[-1].index)
                 continue
-            youngest = self._queue[self._running - 1]
-            self._release(youngest)
-            if youngest is sequence:
-                return False
-        return True
+            junior = self._running[-1]
+            self._release(junior)
+            if junior is sequence:
+                return
 
     def _publish(self, sequence: S, number: int) -> None:
         start = number * self._page_tokens
         tokens = tuple(sequence.tokens[start : min(start + self._page_tokens, sequence.computed)])
         parent = sequence.pages[number - 1] if number else None
-        page = self._cache.publish(sequence.pages[number], parent, tokens)
+        page = self._cache.publish(sequence.pages[number], parent, tokens, sequence.cache_scope)
         sequence.pages[number], sequence.page_table[number] = page, page.index
 
     def _release(self, sequence: S) -> None:
@@ -184,4 +211,4 @@ class Scheduler(Generic[S]):
             self._publish(sequence, sequence.computed // self._page_tokens)
         self._cache.release(sequence.pages)
         sequence.start_over()
-        self._running -= 1
+        self._running.remove(sequence)

@@ -2,8 +2,14 @@ import random
 
 import pytest
 
-from nibblelm.runtime.scheduler import Scheduler, Sequence
+from nibblelm.runtime.cache import CacheScope
+from nibblelm.runtime.scheduler import Scheduler
+from nibblelm.runtime.sequence import Sequence
 from tests.runtime.fakes import FakeProgram
+
+
+def request(salt=b"all"):
+    return CacheScope(salt)
 
 
 class Rig:
@@ -19,8 +25,9 @@ class Rig:
         self.seen.append(tokens)
         return [0]
 
-    def add(self, tokens, new=1):
+    def add(self, tokens, new=1, scope=None):
         sequence = Sequence(list(tokens))
+        sequence.cache_scope = scope
         self.lengths[sequence] = len(tokens) + new
         self.scheduler.add(sequence)
         return sequence
@@ -43,8 +50,8 @@ class Rig:
             pass
         assert all(sequence.finished for sequence in self.lengths)
 
-    def run(self, tokens, new=1):
-        sequence = self.add(tokens, new)
+    def run(self, tokens, new=1, scope=None):
+        sequence = self.add(tokens, new, scope)
         self.drain()
         return sequence
 
@@ -106,19 +113,130 @@ def test_a_cancelled_sequence_is_gone_within_a_step(steps):
     assert [chunk.sequence for chunk in rig.step()] == [needs_every_page]
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("shared", range(11))
+def test_between_requests_only_whole_pages_are_reused(shared, is_running):
+    rig = Rig()
+    rig.add(range(10), new=20 if is_running else 1, scope=request())
+    for _ in range(2):
+        rig.step()
+    assert rig.run([*range(shared), 99, 98], scope=request()).reused == shared // 4 * 4
+
+
+def test_a_partly_right_guess_runs_exactly_as_a_wrong_one():
+    def steps(guess):
+        rig = Rig(page_tokens=8)
+        rig.add(range(20), new=3, scope=request())
+        rig.run(guess, scope=request())
+        return rig.program.steps
+
+    assert steps([*range(7), 99, 99]) == steps([99] * 9)
+
+
+@pytest.mark.parametrize("scope", [None, request(b"other")])
+@pytest.mark.parametrize("steps", [0, 5], ids=["running", "finished"])
+def test_nothing_is_reused_across_salts(scope, steps):
+    rig = Rig()
+    rig.add(range(14), scope=request())
+    for _ in range(steps):
+        rig.step()
+    assert rig.run(range(14), scope=scope).reused == 0
+
+
+@pytest.mark.parametrize(("shared", "reused"), [(31, 0), (32, 32), (63, 32), (70, 64)])
+def test_a_page_as_long_as_the_context_is_reused_in_blocks(shared, reused):
+    rig = Rig(pages=1, page_tokens=128)
+    rig.run(range(80), scope=request())
+    assert rig.run([*range(shared), 99, 98], scope=request()).reused == reused
+    assert rig.run(range(80), scope=request(b"other")).reused == 0
+
+
+@pytest.mark.parametrize("new", [1, 5])
+def test_the_choices_of_a_request_share_their_prompt_to_the_token(new):
+    rig, scope = Rig(page_tokens=8), request()
+    choices = [rig.add(range(15), new, scope) for _ in range(3)]
+    rig.drain()
+    assert [choice.reused for choice in choices] == [0, 14, 14]
+
+
+def test_a_short_prompt_borrows_the_pages_that_a_long_one_needs_later():
+    rig = Rig(pages=16)
+    long = rig.add(range(64), scope=request())
+    rig.step()
+    short = rig.add([99, 98], scope=request())
+    rig.step()
+    assert (short.finished, long.computed) == (True, 14)
+    rig.drain()
+    assert sum(rig.program.steps) == 66
+
+
+def test_requests_get_equal_shares_however_many_sequences_they_have():
+    rig, scope = Rig(pages=64), request()
+    many = [rig.add([50 + number] * 8, scope=scope) for number in range(8)]
+    one = rig.add(range(20), scope=request())
+    for _ in range(2):
+        rig.step()
+    assert (one.computed, [sequence.computed for sequence in many]) == (8, [1] * 8)
+
+
+def test_a_request_that_fills_the_pool_makes_room_for_another():
+    rig, scope = Rig(pages=8), request()
+    for number in range(20):
+        rig.add([50 + number], new=30, scope=scope)
+    rig.step()
+    newcomer = rig.add(range(4), scope=request())
+    rig.step()
+    assert newcomer.finished
+    rig.drain()
+
+
+def test_requests_take_turns_at_a_single_page():
+    rig, scope = Rig(pages=1, page_tokens=16), request()
+    many = [rig.add([1], new=3, scope=scope) for _ in range(5)]
+    other = rig.add([2], scope=request())
+    while not other.finished:
+        rig.step()
+    assert sum(sequence.finished for sequence in many) == 1
+
+
+def test_a_waiting_long_prompt_neither_blocks_short_ones_nor_starves():
+    rig = Rig(pages=8)
+    rig.add([50] * 5, new=4, scope=request())
+    long = rig.add(range(32), scope=request())
+    first_short = rig.add([51], scope=request())
+    rig.step()
+    assert (first_short.finished, long.computed) == (True, 0)
+    for number in range(30):  # the pool is never empty
+        rig.add([60 + number], new=3, scope=request())
+        rig.step()
+    assert long.finished
+
+
+def test_only_a_server_shortens_its_steps_deep_in_a_prompt():
+    def last_full_step(scope):
+        rig = Rig(pages=256, page_tokens=32, step_tokens=256)
+        rig.run(range(8000), scope=scope)
+        return rig.program.steps[-2]
+
+    assert (last_full_step(None), last_full_step(request())) == (256, 44)
+
+
 @pytest.mark.parametrize("seed", range(150))
 def test_any_mix_of_requests_finishes_and_leaks_no_page(seed):
     rng = random.Random(seed)
     pages, page_tokens = rng.randint(2, 9), rng.choice([1, 2, 4])
     rig, capacity = Rig(pages, page_tokens, rng.randint(1, 12)), pages * page_tokens
     sequences = [rig.run([0])]
+    scopes = [None, request(), request(), request(), request(b"other")][: rng.choice([1, 5, 5])]
     for _ in range(150):
         action = rng.random()
         if action < 0.25:
             old = rng.choice(sequences).tokens
             prompt = old[: rng.randint(0, len(old))] + rng.choices(range(3), k=rng.randint(1, 4))
             prompt = prompt[: capacity - 1]
-            sequences.append(rig.add(prompt, rng.randint(1, capacity - len(prompt))))
+            sequences.append(
+                rig.add(prompt, rng.randint(1, capacity - len(prompt)), rng.choice(scopes))
+            )
         elif action < 0.3:
             rng.choice(sequences[-4:]).finished = True
         elif action < 0.35:
