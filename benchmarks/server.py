@@ -1,13 +1,14 @@
-"""The server's speed beside the Python API's, and its memory over many mixed requests.
+"""The server's speed and fairness, and its memory over many mixed requests.
 
 python -m benchmarks.server speed smol.pte
-python -m benchmarks.server soak smol.pte
+python -m benchmarks.server soak smol.pte --requests 1000
 """
 
 import argparse
 import json
 import random
 import re
+import socket
 import statistics
 import subprocess
 import sys
@@ -15,9 +16,10 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +60,19 @@ class Server:
             response = connection.getresponse()
             return response.status, response.read()
 
+    def stall(self, data: bytes) -> socket.socket:
+        """A client that sends so much, reads nothing, and stays connected."""
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(30)
+        client.connect(("127.0.0.1", self.port))
+        with suppress(ConnectionError):
+            client.sendall(data)
+        return client
+
+    def context(self) -> int:
+        return json.loads(self.call("/v1/models")[1])["data"][0]["max_model_len"]
+
     def health(self) -> dict[str, Any]:
         return json.loads(self.call("/health")[1])
 
@@ -92,8 +107,41 @@ def question(topic: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": f"Tell me all about {topic}."}]
 
 
+def head(length: int) -> bytes:
+    return f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+def long_prompt(server: Server, tokens: int, seed: int = 0) -> dict[str, Any]:
+    """Ids that any vocabulary has, leaving a little of the context free."""
+    ids = random.Random(seed).choices(range(10, 250), k=min(tokens, server.context() * 125 // 128))
+    return {"prompt": ids, "max_tokens": 1}
+
+
+def beside_a_long_prompt(server: Server) -> str:
+    """Short streams come one after another, at random moments, for as long as it is being read."""
+    long, draw = long_prompt(server, 8000), random.Random(0)
+    first_tokens, gaps = [], []
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(timed, lambda: server.call(TEXT, long)[0])
+        while not first_tokens or wait([reading], timeout=draw.uniform(0.1, 0.5)).not_done:
+            short = {"messages": question(draw.choice(TOPICS)), "max_tokens": 4, "stream": True}
+            began = time.perf_counter()
+            with closing(server.send(CHAT, short | {"ignore_eos": True})) as sent:
+                times = [time.perf_counter() for line in sent.getresponse() if line.strip()]
+            first_tokens.append(times[0] - began)
+            gaps += [later - earlier for earlier, later in pairwise(times)]
+    seconds, status = reading.result()
+    if status != 200:
+        sys.exit(f"The long prompt got status {status}.")
+    return (
+        f"{len(first_tokens)} short requests beside a prompt of {len(long['prompt']):,} tokens, "
+        f"which took {seconds:.1f} s: first token in {statistics.median(first_tokens):.2f} s, "
+        f"at worst {max(first_tokens):.2f} s; at worst {max(gaps):.2f} s between tokens"
+    )
+
+
 def speed(args: argparse.Namespace) -> None:
-    """Rounds alternate between the ways, and all find their prompts in the cache."""
+    """Rounds alternate between the ways, and all find what they may of their prompts cached."""
     model = nibblelm.load(args.target, threads=args.threads)
     sampling = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
 
@@ -124,6 +172,7 @@ def speed(args: argparse.Namespace) -> None:
             if [text, *texts] != [expected[0], *expected]:
                 sys.exit("A stream's text differs from its solo run in Python.")
             rounds.append([args.tokens / seconds for seconds in (python, one, eight / len(TOPICS))])
+        fairness = beside_a_long_prompt(server)
 
     print(f"Python API     {statistics.median(speeds[0] for speeds in rounds):6.1f} tokens/s")
     for way, (name, peer) in enumerate([("one stream", "Python"), ("eight streams", "one")], 1):
@@ -134,6 +183,7 @@ def speed(args: argparse.Namespace) -> None:
         )
     median, worst = statistics.median(waits or [0]), max(waits, default=0)
     print(f"/health beside eight streams: {median * 1e3:.0f} ms, at worst {worst * 1e3:.0f} ms")
+    print(fairness)
 
 
 def timed(work: Any) -> tuple[float, Any]:
@@ -166,14 +216,82 @@ def mixed_request(server: Server, number: int) -> str:
     return "sound: an error" if b'{"error":' in answer else f"sound: {status}"
 
 
+def fate_of(client: socket.socket, seconds: float = 40) -> str:
+    """Drips bytes, which fails once the server has hung up."""
+    with client:
+        for _ in range(int(seconds * 10)):
+            try:
+                client.send(b"a")
+            except ConnectionError:
+                return "dropped"
+            time.sleep(0.1)
+    return "kept"
+
+
+def costly_schema(server: Server, seed: int) -> object:
+    schema = {"type": "string", "pattern": f"^(ab){{{99_999 - seed}}}$"}
+    shape = {"type": "json_schema", "json_schema": {"schema": schema}}
+    return server.call(TEXT, {"prompt": "a", "n": 128, "max_tokens": 1, "response_format": shape})[
+        0
+    ]
+
+
+def large_logprobs(server: Server, seed: int) -> object:
+    """One request past the bound, and one within it."""
+    body = {"messages": question(TOPICS[seed]), "n": 128, "logprobs": True, "top_logprobs": 20}
+    return " then ".join(str(server.call(CHAT, body | {"max_tokens": it})[0]) for it in (None, 4))
+
+
+def oversized_prompt(server: Server, seed: int) -> object:
+    body = {"prompt": "\N{PARROT}" * min(99 * server.context(), 900_000)}
+    data = json.dumps(body, ensure_ascii=False).encode()
+    for _ in range(30):
+        if (status := server.call(TEXT, data)[0]) != 429:  # the unfinished uploads have the room
+            break
+        time.sleep(1)
+    return status
+
+
+def long_prefill(server: Server, seed: int) -> object:
+    return server.call(TEXT, long_prompt(server, 4000, seed))[0]
+
+
+def stalled_sender(server: Server, seed: int) -> object:
+    return fate_of(server.stall(head(10_000)[: 30 if seed % 2 else None]))
+
+
+def stalled_reader(server: Server, seed: int) -> object:
+    body = {"messages": question(TOPICS[seed]), "n": 16, "max_tokens": 64, "ignore_eos": True}
+    data = json.dumps(body | {"logprobs": True, "top_logprobs": 20, "stream": True}).encode()
+    return fate_of(server.stall(head(len(data)) + data))
+
+
+def unfinished_uploads(server: Server, seed: int) -> object:
+    data = head(3_100_000) + b" " * 3_000_000
+    with ExitStack() as stack:
+        clients = [stack.enter_context(server.stall(data)) for _ in range(40)]
+        return " and ".join(sorted(set(map(fate_of, clients))))
+
+
+DEMANDING_CLIENTS = (
+    *(costly_schema, large_logprobs, oversized_prompt, long_prefill),
+    *(stalled_sender, stalled_reader, unfinished_uploads),
+)
+
+
 def soak(server: Server, requests: int) -> tuple[Counter[str], list[float]]:
-    """What came of the requests, and the server's resident megabytes after each quarter of them."""
+    """What came of the requests, and the server's resident megabytes after each quarter of them.
+
+    Each of the demanding clients calls once beside each quarter.
+    """
     outcomes: Counter[str] = Counter()
     memory = []
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(8) as pool, ThreadPoolExecutor(len(DEMANDING_CLIENTS)) as others:
         for quarter in range(4):
+            calls = {it.__name__: others.submit(it, server, quarter) for it in DEMANDING_CLIENTS}
             numbers = range(quarter * requests // 4, (quarter + 1) * requests // 4)
             outcomes.update(pool.map(lambda number: mixed_request(server, number), numbers))
+            outcomes.update(f"{name}: {call.result()}" for name, call in calls.items())
             memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
     return outcomes, memory
 
@@ -191,9 +309,10 @@ def main() -> None:
         speed(args)
         return
     with serving(args.target, "--threads", args.threads) as server:
-        outcomes, memory = soak(server, args.requests)
+        seconds, (outcomes, memory) = timed(lambda: soak(server, args.requests))
     print(*(f"{count:6,} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
     print("resident MB after each quarter:", *(f"{size:.1f}" for size in memory))
+    print(f"{seconds:.0f} s in all")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Serve a model through OpenAI's API, with a chat page."""
 
+import logging
 import os
 import re
+import secrets
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
+from dataclasses import replace
 
 from nibblelm.cli import flags, target
 from nibblelm.extras import require_extra
@@ -19,10 +23,17 @@ KEY_VARIABLE = "NIBBLELM_API_KEY"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("server").add_argument
+    group = parser.add_argument_group("server")
+    add = group.add_argument
     add("--host", default=Settings.host, help="the address to listen on (default: %(default)s)")
     add("--port", type=port, default=8000, metavar="N", help="0 takes a free one (default: 8000)")
-    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE})")
+    key = group.add_mutually_exclusive_group().add_argument
+    key(
+        "--api-key",
+        metavar="KEY",
+        help=f"what clients must send (default: ${KEY_VARIABLE}; off loopback, else a new one)",
+    )
+    key("--no-api-key", action="store_true", help="let anyone who can reach the address call")
     add(
         "--allow-origin",
         type=origin,
@@ -76,11 +87,22 @@ def host_name(text: str) -> str:
     return text.lower()
 
 
+class _Log(logging.Handler):
+    """Messages and tracebacks may quote a client or a manifest, so they are printed as any text."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed stderr must not end the engine's thread
+            target.notify(self.format(record))
+
+
 def run(args: Namespace) -> None:
     sampling, template = flags.sampling_options(args), flags.template_options(args)
+    api_key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    if args.no_api_key and api_key:
+        raise flags.UsageError(f"--no-api-key conflicts with {KEY_VARIABLE}. Leave one out")
     settings = Settings(
         host=args.host,
-        api_key=os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key,
+        api_key=None if args.no_api_key else api_key,
         allowed_origins=tuple(args.allow_origin or ()),
         allowed_hosts=tuple(args.allow_host or ()),
         max_body_bytes=args.max_body_size * 10**6,
@@ -103,9 +125,11 @@ def run(args: Namespace) -> None:
         core_of(model).make_reply([0], sampling)
         if args.chat_template:
             model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
-        if settings.api_key is None and not is_local(listener):
-            target.notify("Anyone who can reach this address can use the model. See --api-key.")
+        if settings.api_key is None and not (args.no_api_key or is_local(listener)):
+            settings = replace(settings, api_key=f"sk-{secrets.token_hex(24)}")
+            target.notify(f"Clients must send this API key: {settings.api_key}")
         address, number = listener.getsockname()[:2]
         url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
         banner = f"Serving {model.manifest.model} at {url} (the API is under /v1). Ctrl-C stops it."
+        logging.basicConfig(format="%(message)s", handlers=[_Log()], force=True)
         serve(model, listener, settings, on_ready=lambda: target.notify(banner))

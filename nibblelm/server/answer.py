@@ -1,5 +1,6 @@
 """A request's choices in their envelope: one JSON object, or server-sent events."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator
@@ -12,19 +13,18 @@ from nibblelm.server.choices import ChatChoice, Json, TextChoice
 from nibblelm.server.driver import Update
 from nibblelm.server.errors import ApiError
 from nibblelm.server.planner import Plan
-from nibblelm.server.schemas import ChatRequest
 
 
 class Answer:
     def __init__(self, model: Model, plan: Plan) -> None:
-        self._request = plan.request
-        is_chat, token_bytes = isinstance(plan.request, ChatRequest), model.token_bytes
+        self._plan = plan
+        is_chat, token_bytes = plan.is_chat, model.token_bytes
         self._choices: list[ChatChoice | TextChoice] = [
             ChatChoice(token_bytes, plan.function_names) if is_chat else TextChoice(token_bytes)
             for _ in plan.replies
         ]
         self._completions: dict[int, Completion] = {}
-        chat_kind = "chat.completion.chunk" if plan.request.stream else "chat.completion"
+        chat_kind = "chat.completion.chunk" if plan.is_stream else "chat.completion"
         self._envelope = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": chat_kind if is_chat else "text_completion",
@@ -35,6 +35,9 @@ class Answer:
     async def whole(self, job: AsyncIterable[list[Update]]) -> bytes:
         async for updates in job:
             self._chunks(updates)
+        return await asyncio.to_thread(self._encode_whole)  # many logprobs take a while
+
+    def _encode_whole(self) -> bytes:
         choices = [
             {"index": index, **choice.whole(self._completions[index])}
             for index, choice in enumerate(self._choices)
@@ -42,7 +45,7 @@ class Answer:
         return msgspec.json.encode({**self._envelope, "choices": choices, "usage": self._usage()})
 
     async def events(self, job: AsyncIterable[list[Update]]) -> AsyncIterator[bytes]:
-        with_usage = self._request.stream_options.include_usage
+        with_usage = self._plan.streams_usage
         envelope = self._envelope | ({"usage": None} if with_usage else {})
         try:
             async for updates in job:
@@ -66,7 +69,7 @@ class Answer:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = [done for at, done in self._completions.items() if at % self._request.n == 0]
+        firsts = [done for at, done in self._completions.items() if at % self._plan.n == 0]
         read = sum(done.prompt_tokens for done in firsts)
         written = sum(len(done.token_ids) for done in self._completions.values())
         return {

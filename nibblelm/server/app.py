@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
-from nibblelm.runtime.model import Model
+from nibblelm.runtime.model import Model, core_of
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
 from nibblelm.server.generation import ROUTES, GenerationEndpoint
@@ -64,8 +65,14 @@ def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool)
         return card
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", "requests": generation.requests, "sequences": driver.sequences}
+    async def health(response: Response) -> dict[str, Any]:
+        if driver.is_failing and not driver.sequences:  # the fault may have been one request's
+            probe = core_of(model).make_reply([0], {"max_new_tokens": 1})
+            with suppress(ApiError), driver.running([probe]) as job:
+                async for _ in job:
+                    pass
+        status, response.status_code = ("failing", 503) if driver.is_failing else ("ok", 200)
+        return {"status": status, "requests": generation.requests, "sequences": driver.sequences}
 
     @app.get("/")
     @app.get("/{name}")

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 from typing import NamedTuple
 
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
+from nibblelm.runtime.engine import Span
 from nibblelm.runtime.model import Model, core_of
 from nibblelm.runtime.reply import Reply
 from nibblelm.server.errors import ApiError
@@ -17,6 +18,7 @@ from nibblelm.server.errors import ApiError
 # Waking the event loop takes the GIL and a core from the kernels. So tokens that come faster than
 # an eye can follow are handed over a few at a time.
 HAND_OVER_SECONDS = 0.04
+MAX_UNREAD_UPDATES = 50_000  # each is about one token of one choice
 
 _log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Job:
         self._logprobs_read = [0] * len(replies)
         self._updates: list[Update] = []
         self._due = 0.0
+        self._collected = self._read = 0  # counts of updates, each kept by one thread
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[list[Update] | ApiError | None] = asyncio.Queue()
 
@@ -46,6 +49,7 @@ class Job:
         while (news := await self._queue.get()) is not None:
             if isinstance(news, ApiError):
                 raise news
+            self._read += len(news)
             yield news
 
     def cancel(self) -> None:
@@ -56,12 +60,15 @@ class Job:
         return any(map(Reply.has_news, self.unfinished.values()))
 
     def collect(self) -> None:
+        if self._collected - self._read > MAX_UNREAD_UPDATES:
+            raise ApiError(f"The client is over {MAX_UNREAD_UPDATES:,} tokens behind its stream.")
         for choice, reply in list(self.unfinished.items()):
             if reply.has_news():
                 parts = reply.read()
                 logprobs = reply.logprobs(self._logprobs_read[choice])
                 self._logprobs_read[choice] += len(logprobs or ())
                 self._updates.append(Update(choice, parts, logprobs, reply.completion))
+                self._collected += 1
                 if reply.completion is not None:
                     del self.unfinished[choice]
         if not self.unfinished:
@@ -86,6 +93,7 @@ class Driver:
     """Runs within a `with` block, and sleeps while there is no job."""
 
     def __init__(self, model: Model) -> None:
+        self.is_failing = False  # the model has failed, and not run since
         self._engine = core_of(model).engine
         self._jobs: tuple[Job, ...] = ()  # replaced, never changed, so reading takes no lock
         self._changed = threading.Condition()
@@ -121,19 +129,34 @@ class Driver:
             job.cancel()
 
     def _run(self) -> None:
-        while self._wait_for_jobs():
-            try:
-                self._engine.run_until(lambda: any(map(Job.has_news, self._jobs)))
-                for job in self._jobs:
-                    try:
-                        job.collect()
-                    except NibbleError as error:
-                        status = 400 if isinstance(error, OptionError) else 500
-                        job.fail(ApiError(str(error), status=status))
-            except Exception:  # were this thread to die, every later request would hang
-                _log.exception("A step failed.")
-                for job in self._jobs:
-                    job.fail(ApiError("The model failed. See the server's log.", status=500))
+        with self._engine.watch(self._note_success):
+            while self._wait_for_jobs():
+                try:
+                    self._engine.run_until(lambda: any(map(Job.has_news, self._jobs)))
+                    for job in self._jobs:
+                        self._collect(job)
+                except Exception as error:  # if this thread died, every later request would hang
+                    self._fail(self._jobs, error)
+
+    def _collect(self, job: Job) -> None:
+        try:
+            job.collect()
+        except (ApiError, OptionError) as error:
+            job.fail(ApiError(str(error)))
+        except NibbleError as error:
+            self._fail([job], error)
+
+    def _fail(self, jobs: Iterable[Job], error: Exception) -> None:
+        is_expected = isinstance(error, NibbleError)
+        if not self.is_failing:  # or every request and health check would repeat it
+            _log.error("A step failed. %s", error, exc_info=None if is_expected else error)
+        self.is_failing = True
+        message = str(error) if is_expected else "The model failed. See the server's log."
+        for job in jobs:
+            job.fail(ApiError(message, status=500))
+
+    def _note_success(self, spans: list[Span]) -> None:
+        self.is_failing = False
 
     def _wait_for_jobs(self) -> bool:
         with self._changed:

@@ -1,4 +1,4 @@
-"""Who may call, and with how much."""
+"""Who may call."""
 
 import re
 from ipaddress import ip_address
@@ -50,20 +50,6 @@ def check_key(request: Request, api_key: str | None) -> None:
     if scheme.lower() != "bearer" or not matches:
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         raise ApiError(message, status=401, code="invalid_api_key")
-
-
-async def read_body(request: Request, limit: int) -> bytes:
-    """A body is refused as soon as it declares or reaches a size over the limit."""
-    declared, body = int(request.headers.get("content-length", 0)), bytearray()
-    if declared <= limit:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                break
-    if max(declared, len(body)) > limit:
-        message = f"The body is over the limit of {limit:,} bytes. See --max-body-size."
-        raise ApiError(message, status=413, code="body_too_large")
-    return bytes(body)
 
 
 def _is_address(name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from nibblelm.server.errors import ApiError
+from nibblelm.server.limits import check_json_values
 from nibblelm.server.schemas import (
     AnyMessage,
     AssistantMessage,
@@ -17,7 +18,14 @@ from nibblelm.server.schemas import (
 )
 
 
-def template_message(message: AnyMessage) -> dict[str, Any]:
+def template_messages(messages: list[AnyMessage]) -> list[dict[str, Any]]:
+    said = [message for message in messages if isinstance(message, AssistantMessage)]
+    arguments = [call.function.arguments for it in said for call in it.tool_calls or ()]
+    check_json_values("".join(arguments).encode(), "messages")  # JSON within the body's strings
+    return [_message(message) for message in messages]
+
+
+def _message(message: AnyMessage) -> dict[str, Any]:
     if isinstance(message, AssistantMessage):
         return _present(
             role="assistant",

@@ -6,13 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
+from nibblelm.runtime.cache import CacheScope
 from nibblelm.runtime.model import Model, core_of
 from nibblelm.runtime.options import CONSTRAINTS
 from nibblelm.runtime.reply import Reply
 from nibblelm.runtime.tokenizer import CALL_OPEN
 from nibblelm.server import schemas
 from nibblelm.server.errors import ApiError
-from nibblelm.server.messages import template_message, template_tool
+from nibblelm.server.limits import SMALL_BODY_BYTES, check_replies
+from nibblelm.server.messages import template_messages, template_tool
 from nibblelm.server.schemas import ChatRequest, Request, TextRequest
 from nibblelm.server.tools import call_grammar, callable_functions
 
@@ -27,9 +29,23 @@ _FIELD_OF = {"json_schema": "response_format", "grammar": "tools"}
 
 @dataclass(frozen=True)
 class Plan:
-    request: Request
-    replies: list[Reply]  # `request.n` for each prompt
-    function_names: frozenset[str] = frozenset()  # those that a reply may call
+    """All that is kept of a request while it runs. Its parsed body may be many times larger."""
+
+    replies: list[Reply]  # `n` for each prompt
+    n: int
+    is_chat: bool
+    is_stream: bool
+    streams_usage: bool
+    function_names: frozenset[str]  # those that a reply may call
+
+
+def is_costly(body: bytes, kind: type[Request]) -> bool:
+    """Whether planning may take long: for a large prompt, or a schema to compile."""
+    if len(body) > SMALL_BODY_BYTES:
+        return True
+    request = schemas.parse(body, kind)
+    has_tools = isinstance(request, ChatRequest) and bool(request.tools)
+    return has_tools or isinstance(request.response_format, schemas.SchemaFormat)
 
 
 class Planner:
@@ -37,7 +53,7 @@ class Planner:
 
     def __init__(self, model: Model, defaults: Mapping[str, Any]) -> None:
         self._model = model
-        self._make_reply = core_of(model).make_reply
+        self._core = core_of(model)
         self._defaults = {**model.manifest.text.sampling, **defaults}
         self._template_args = self._defaults.pop("template_args", {})
 
@@ -69,7 +85,7 @@ class Planner:
         elif request.top_logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
 
-        messages = [template_message(message) for message in request.messages]
+        messages = template_messages(request.messages)
         arguments = options["template_args"] = self._template_args | request.chat_template_kwargs
         if request.tools:
             self._require_tools("tools")
@@ -78,23 +94,22 @@ class Planner:
         if functions := callable_functions(request):
             arguments["tools"] = [template_tool(tool) for tool in request.tools]
             if (schema := options.get("json_schema")) is not None:
-                self._make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
+                self._core.make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
             if grammar := call_grammar(request, schema):
                 options = _constrained(options, grammar=grammar)
         self._check_names(messages, arguments)
         names = frozenset(function.name for function in functions)
-        return Plan(request, self._replies([messages], options, request.n), names)
+        return self._plan(request, [messages], options, names)
 
     def _text(self, request: TextRequest) -> Plan:
-        options = {"max_new_tokens": TEXT_MAX_TOKENS} | self._options(request)
+        options = self._options(request)
+        has_end = any(options.get(name) is not None for name in CONSTRAINTS)
+        options.setdefault("max_new_tokens", None if has_end else TEXT_MAX_TOKENS)
         options["logprobs"] = request.logprobs
         prompt = request.prompt
         is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
         prompts: Sequence[Any] = [prompt] if is_single else prompt
-        if len(prompts) * request.n > schemas.MAX_CHOICES:
-            message = f"The number of prompts times n must be at most {schemas.MAX_CHOICES}."
-            raise ApiError(message, "prompt")
-        return Plan(request, self._replies(prompts, options, request.n))
+        return self._plan(request, prompts, options)
 
     def _options(self, request: Request) -> dict[str, Any]:
         given = {name: getattr(request, name) for name in _SAME_NAME}
@@ -110,14 +125,26 @@ class Planner:
                 return _constrained(options)
         return options
 
-    def _replies(self, prompts: Sequence[Any], options: dict[str, Any], n: int) -> list[Reply]:
-        seed = options.get("seed")
-        seeds = [None] * n if seed is None else range(seed, seed + n)
-        return [
-            self._make_reply(prompt, options | {"seed": seed})
-            for prompt in prompts
-            for seed in seeds
-        ]
+    def _plan(
+        self,
+        request: Request,
+        prompts: Sequence[Any],
+        options: dict[str, Any],
+        function_names: frozenset[str] = frozenset(),
+    ) -> Plan:
+        n, asked, context = request.n, options["max_new_tokens"], self._model.context
+        tokens = context if asked is None else min(asked, context)
+        biases = len(options.get("logit_bias") or ())
+        check_replies(len(prompts) * n, tokens, options.get("logprobs"), biases)
+        scope = CacheScope(request.salt)
+        return Plan(
+            [reply for it in prompts for reply in self._core.make_replies(it, options, n, scope)],
+            n,
+            is_chat=isinstance(request, ChatRequest),
+            is_stream=request.stream,
+            streams_usage=bool(request.stream_options.include_usage),
+            function_names=function_names,
+        )
 
     def _check_names(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> None:
         """A speaker's name should change the prompt. A tool's only repeats its call's."""

@@ -1,6 +1,7 @@
 """What a request may hold. A field that is not named here is refused by name."""
 
 import re
+from hashlib import sha256
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -8,14 +9,11 @@ from msgspec import Meta, Struct
 
 from nibblelm.runtime.options import MAX_LOGPROBS
 from nibblelm.server.errors import ApiError
-
-MAX_CHOICES = 128
-MAX_STOPS = 16
+from nibblelm.server.limits import MAX_CHOICES, MAX_STOPS, check_json_values
 
 # Labels and hints, which cannot change an answer.
 WITHOUT_EFFECT = frozenset(
-    {"user", "metadata", "safety_identifier", "service_tier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    {"metadata", "service_tier", "prediction", "prompt_cache_options", "prompt_cache_retention"}
 )
 # Unsupported, but clients often spell out the value that asks for nothing.
 NEUTRAL = {"best_of": 1, "echo": False, "suffix": "", "store": False, "modalities": ["text"]}
@@ -140,11 +138,21 @@ class Request(Closed, frozen=True, kw_only=True):
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     response_format: TextFormat | ObjectFormat | SchemaFormat | None = None
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
     # Not OpenAI's, but other local servers have them under these names.
+    cache_salt: Any = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+
+    @property
+    def salt(self) -> bytes:
+        """Requests share cached prefixes only if they agree in this."""
+        names = self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt
+        return sha256(msgspec.json.encode(names)).digest()
 
 
 class ChatRequest(Request, frozen=True, kw_only=True):
@@ -167,12 +175,13 @@ R = TypeVar("R", bound=Request)
 
 
 def parse(body: bytes, kind: type[R]) -> R:
+    check_json_values(body)
     try:
         given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ApiError(f"The body must be one JSON object, in UTF-8. {error}.") from None
     fields = {
-        name: value
+        name: _whole(value)
         for name, value in given.items()
         if value not in (None, NEUTRAL.get(name)) and name not in WITHOUT_EFFECT
     }
@@ -187,3 +196,10 @@ def parse(body: bytes, kind: type[R]) -> R:
         missing = re.search(r"field `(\w+)`", problem)
         param = place.removesuffix("`") or (missing[1] if missing else None)
         raise ApiError(f"{param}: {problem}.", param) from None
+
+
+def _whole(value: Any, depth: int = 2) -> Any:
+    """JSON has one kind of number, so 8.0 is 8: in a field, or in a list of lists of token ids."""
+    if isinstance(value, list) and depth:
+        return [_whole(item, depth - 1) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

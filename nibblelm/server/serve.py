@@ -1,8 +1,10 @@
 """Listening, and stopping gracefully."""
 
+import logging
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from ipaddress import ip_address
 from types import FrameType
 
@@ -11,8 +13,12 @@ import uvicorn
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.model import Model
 from nibblelm.server.app import create_app
+from nibblelm.server.connections import Connection
 from nibblelm.server.driver import Driver
 from nibblelm.server.settings import Settings
+
+_SPARE_CONNECTIONS = 256  # beyond --max-queue, for those that are idle or still sending
+_SEND_BUFFER_BYTES = 2**17
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,6 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit this. Without it, a small write may wait 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The system's own megabytes of buffer would hide a client that has stopped reading.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener
 
 
@@ -38,7 +46,17 @@ def serve(
     """Until SIGTERM or Ctrl-C, and then until the replies in hand have ended."""
     with Driver(model) as driver:
         app = create_app(model, driver, settings, is_local(listener))
-        server = _Server(uvicorn.Config(app, lifespan="off", ws="none", log_level="warning"))
+        connection = partial(Connection, settings.max_queue + _SPARE_CONNECTIONS)
+        config = uvicorn.Config(
+            app,
+            http=connection,  # type: ignore[arg-type]
+            backlog=_SPARE_CONNECTIONS,  # so many are accepted at once, before any can be dropped
+            lifespan="off",
+            ws="none",
+            log_config=None,  # the caller's handlers get uvicorn's messages, too
+            log_level=logging.WARNING,
+        )
+        server = _Server(config)
         for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn would take them only once it runs
             signal.signal(stop, server.handle_exit)
         on_ready()

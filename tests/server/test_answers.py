@@ -35,7 +35,7 @@ def test_an_answer_is_the_python_apis(chat, twin):
         "prompt_tokens": expected.prompt_tokens,
         "completion_tokens": len(expected.token_ids),
         "total_tokens": expected.prompt_tokens + len(expected.token_ids),
-        "prompt_tokens_details": {"cached_tokens": expected.prompt_tokens - 1},
+        "prompt_tokens_details": {"cached_tokens": (expected.prompt_tokens - 1) // 32 * 32},
     }
 
 

@@ -123,6 +123,31 @@ def test_wrong_usage(flag, capsys):
     assert flag.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize("given_by", ["flag", "variable"])
+def test_a_key_conflicts_with_no_key(given_by, monkeypatch, capsys):
+    flags = ["--api-key=sesame"] if given_by == "flag" else []
+    monkeypatch.setenv("NIBBLELM_API_KEY", "sesame")
+    with pytest.raises(SystemExit, match="2"):
+        main(["server", "m.pte", "--no-api-key", *flags])
+    assert "--no-api-key" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_off_loopback_a_key_is_made_and_printed(tiny_artifact, monkeypatch, capsys):
+    keys = []
+    monkeypatch.delenv("NIBBLELM_API_KEY", raising=False)
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    monkeypatch.setattr("nibblelm.server.serve.is_local", lambda listener: False)
+    monkeypatch.setattr(
+        "nibblelm.server.serve.serve",
+        lambda _, __, settings, on_ready: keys.append(settings.api_key),
+    )
+    for flags in ([], [], ["--no-api-key"], ["--api-key=sesame"]):
+        assert main(["server", str(tiny_artifact), "--port=0", "--threads=1", *flags]) == 0
+    printed = [line.split()[-1] for line in capsys.readouterr().err.splitlines()]
+    assert keys == [*printed, None, "sesame"]
+    assert keys[0] != keys[1] and len(keys[0]) > 40
+
+
 def test_a_port_in_use_is_named(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -9,6 +9,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 
 from benchmarks.server import CHAT, TEXT
 from nibblelm.runtime.constraint import MAX_GRAMMAR_CHARACTERS
+from nibblelm.server.errors import ApiError
+from nibblelm.server.limits import check_replies
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -63,6 +65,59 @@ def test_text_completions_refuse_too(client, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
         client.completions.create(**{"model": "any", "prompt": "Hi"} | fields)
     assert [refusal.value.param] == list(fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "limit"),
+    [
+        ({"n": 128, "logprobs": 20, "max_tokens": 94}, "logprobs", "250,000"),
+        ({"prompt": ["a"] * 8, "n": 2, "logprobs": 20, "max_tokens": 10**9}, "logprobs", "250,000"),
+        ({"n": 128, "logit_bias": dict.fromkeys(range(782), 1)}, "logit_bias", "100,000"),
+        ({"metadata": [[]] * 150_001}, None, "300,000"),
+    ],
+    ids=["logprobs", "prompts", "biases", "values"],
+)
+def test_a_request_past_a_bound_is_refused_with_the_bound(tiny_server, fields, param, limit):
+    status, answer = tiny_server.call(TEXT, {"prompt": "Hi"} | fields)
+    error = json.loads(answer)["error"]
+    assert (status, error["param"], error["code"]) == (400, param, "request_too_large")
+    assert limit in error["message"]
+
+
+def test_a_reply_with_no_limit_counts_as_the_whole_context(chat):
+    with pytest.raises(openai.BadRequestError, match="6 choices of up to 2,048 tokens"):
+        chat(n=6, logprobs=True, top_logprobs=20, max_tokens=None)
+
+
+def test_new_tokens_are_bounded_over_all_choices():
+    check_replies(128, 8192, None, 0)
+    with pytest.raises(ApiError, match="1,048,576"):
+        check_replies(128, 8193, None, 0)
+
+
+def test_json_within_strings_counts_only_where_it_is_parsed(chat):
+    text = json.dumps({"a": ["\\", *[[]] * 150_001]})
+    assert chat(extra_body={"metadata": {"slash": "\\", "note": text}}).choices
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": text}}
+    with pytest.raises(openai.BadRequestError, match="300,000 keys and values"):
+        chat(messages=[*HELLO, {"role": "assistant", "tool_calls": [call]}])
+
+
+def test_whole_numbers_may_have_a_point(tiny_server):
+    def answer(number):
+        fields = dict.fromkeys(["n", "max_tokens", "seed", "top_k", "logprobs"], number)
+        status, body = tiny_server.call(TEXT, fields | {"prompt": [[number]]})
+        return status, json.loads(body).get("choices")
+
+    assert answer(8.0) == answer(8)
+    assert (answer(8)[0], answer(8.5)[0]) == (200, 400)
+
+
+def test_a_constrained_text_completion_runs_to_its_end(tiny_server):
+    value = "~^" * 30
+    body = {"prompt": "Hi", "response_format": with_schema({"const": value})}
+    (choice,) = json.loads(tiny_server.call(TEXT, body)[1])["choices"]
+    assert (json.loads(choice["text"]), choice["finish_reason"]) == (value, "stop")
 
 
 def test_nulls_labels_and_neutral_values_are_taken(chat):

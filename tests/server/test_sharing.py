@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import nibblelm
-from benchmarks.server import CHAT, TOPICS, question, serving, soak
+from benchmarks.server import CHAT, TEXT, TOPICS, question, serving, soak
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.model import core_of
 from nibblelm.runtime.tokenizer import open_tokenizer
@@ -126,6 +126,46 @@ def test_the_driver_outlives_a_failure(faked, fault):
         assert len(asyncio.run(answer(driver, 5)).token_ids) == 3
 
 
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("user", "ada"), ("prompt_cache_key", "k"), ("cache_salt", "s"), ("safety_identifier", "i")],
+)
+def test_prefixes_are_reused_in_whole_pages_and_within_a_scope(tiny_server, field, value):
+    def cached(prompt, **scope):
+        answer = tiny_server.call(TEXT, {"prompt": prompt, "max_tokens": 1, **scope})[1]
+        return json.loads(answer)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    secret = [len(field), *range(100, 170)]
+    cached(secret, **{field: value})
+    guesses = [[*secret[:known], 9, 9] for known in (31, 32, 63, 70)]
+    assert [cached(guess, **{field: value}) for guess in guesses] == [0, 32, 32, 64]
+    assert (cached(secret, **{field: value * 2}), cached(secret)) == (0, 0)
+
+
+def test_a_request_is_answered_beside_one_that_fills_the_cache(tiny_server):
+    with closing(tiny_server.send(CHAT, ENDLESS)):
+        tiny_server.wait_for_sequences(128)
+        assert tiny_server.call(TEXT, {"prompt": [5] * 500, "max_tokens": 2})[0] == 200
+        assert tiny_server.health()["sequences"] == 128
+    tiny_server.wait_for_sequences(0)
+
+
+def test_a_job_that_is_not_read_is_ended(faked, monkeypatch):
+    monkeypatch.setattr("nibblelm.server.driver.MAX_UNREAD_UPDATES", 5)
+    model, program = faked()
+
+    async def neglect(driver):
+        reply = core_of(model).make_reply([5], {"ignore_eos": True})
+        with driver.running([reply]) as job:
+            while job.unfinished:
+                await asyncio.sleep(0.01)
+            await finish(job)
+
+    with Driver(model) as driver, pytest.raises(ApiError, match="5 tokens behind"):
+        asyncio.run(neglect(driver))
+    assert len(program.steps) == 7
+
+
 @pytest.mark.real_model
 def test_the_real_model(smol_artifact, connect):
     model = nibblelm.load(smol_artifact, threads=1)
@@ -139,7 +179,8 @@ def test_the_real_model(smol_artifact, connect):
         answer = client.chat.completions.create(model="any", messages=asked, temperature=0)
         assert "Paris" in answer.choices[0].message.content
         assert answer.choices[0].finish_reason == "stop"
-        assert answer.usage.prompt_tokens_details.cached_tokens > 20  # the template's system prompt
+        again = client.chat.completions.create(model="any", messages=asked, max_tokens=1)
+        assert again.usage.prompt_tokens_details.cached_tokens == 32
         with pytest.raises(openai.BadRequestError, match="does not read tools"):
             streamed(client, "bees", tools=[{"type": "function", "function": {"name": "f"}}])
 
@@ -149,5 +190,9 @@ def test_two_thousand_mixed_requests(tiny_artifact):
     with serving(tiny_artifact, "--threads", 1) as server:
         outcomes, megabytes = soak(server, 2000)
         server.wait_for_sequences(0)
-    assert outcomes == {"sound: 200": 1600, "malformed: 400": 200, "abandoned": 200}
+    assert outcomes.pop("costly_schema: 400", 0) + outcomes.pop("costly_schema: 200", 0) == 4
+    demanding = ["large_logprobs: 400 then 200", "oversized_prompt: 400", "long_prefill: 200"]
+    stalled = ["stalled_sender", "stalled_reader", "unfinished_uploads"]
+    expected = dict.fromkeys([*demanding, *(f"{name}: dropped" for name in stalled)], 4)
+    assert outcomes == expected | {"sound: 200": 1600, "malformed: 400": 200, "abandoned": 200}
     assert megabytes[-1] - megabytes[1] < 5, megabytes
