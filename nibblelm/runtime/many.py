@@ -1,5 +1,6 @@
 """Many prompts through one engine, with their results in order."""
 
+import reprlib
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
@@ -23,6 +24,13 @@ def check_batch_size(batch_size: int) -> None:
         raise OptionError(f"The batch size must be at most {MAX_BATCH_SIZE:,}, not {batch_size:,}.")
 
 
+def _checked(job: Job) -> Job:
+    match job:
+        case (prompt, Mapping() as options):
+            return prompt, options
+    raise NibbleError(f"A job is a prompt and a dict of its options, not {reprlib.repr(job)}.")
+
+
 def complete_in_order(
     core: Core, jobs: Iterable[Job | NibbleError], batch_size: int
 ) -> Generator[Completion | NibbleError, None, None]:
@@ -34,16 +42,17 @@ def complete_in_order(
 
     def start_jobs() -> None:
         while len(running) < batch_size and len(results) < MAX_WAITING:
-            index, job = next(unread, (-1, None))
-            if job is None:
+            if (entry := next(unread, None)) is None:
                 return
+            index, job = entry
             if isinstance(job, NibbleError):
                 results[index] = job
                 continue
             try:
-                running[index] = core.make_reply(*job)
+                running[index] = core.make_reply(*_checked(job))
                 running[index].start()
             except NibbleError as error:
+                running.pop(index, None)
                 results[index] = error
 
     def collect_results() -> None:

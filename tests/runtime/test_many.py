@@ -38,6 +38,16 @@ def test_a_bad_job_has_its_error_in_its_place(model):
         list(model.generate_many(["a", ""]))
 
 
+@pytest.mark.parametrize(
+    "bad", [None, 7, "ab", ("a",), ("a", {}, {}), ("a", None), (None, {}), {"a": 1, "b": 2}]
+)
+def test_a_malformed_job_has_an_error_in_its_place(model, bad):
+    job = ("a", {"max_new_tokens": 2, "seed": 0})
+    first, error, last = model.generate_each([job, bad, list(job)], batch_size=1)
+    assert isinstance(error, NibbleError)
+    assert first.token_ids == last.token_ids
+
+
 def test_replies_that_need_no_step_are_not_kept(model):
     list(model.generate_many(["a"] * 50, max_new_tokens=0))
     assert not core_of(model).engine._scheduler._queue
