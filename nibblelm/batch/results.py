@@ -1,11 +1,11 @@
-"""The output of a batch, which is also its checkpoint: its whole lines are the rows that are done.
+"""The output of a batch, which is also its checkpoint: its whole lines are the finished rows."""
 
-A small file beside it records what the results came from, so that a resumed run cannot mix two.
-"""
-
+import codecs
 import fcntl
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -14,13 +14,15 @@ from typing import Any, BinaryIO, NotRequired, TypedDict
 
 import msgspec
 
+from nibblelm.batch.record import Origin, differences, read_record, record_path, write_record
 from nibblelm.batch.rows import Result, Settings
 from nibblelm.batch.source import Source
 from nibblelm.errors import NibbleError
-from nibblelm.files import naming_full_disk, parse_json, read_json, replacing
+from nibblelm.files import make_parent, naming_full_disk, parse_json
 from nibblelm.runtime.model import Model
 
-Origin = dict[str, Any]
+# JSON leaves these as they are, but a terminal obeys them, or a reader ends a line at them.
+_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 class _Error(TypedDict):
@@ -31,6 +33,7 @@ class _Written(TypedDict):
     """What resuming reads of a result."""
 
     index: int
+    finish_reason: NotRequired[str]
     error: NotRequired[_Error]
 
 
@@ -40,16 +43,20 @@ class Results:
 
     file: BinaryIO
     rows: int = 0
+    cut: int = 0  # at their length limit
     failed: int = 0
     first_error: str | None = None
 
     def write(self, result: Result) -> None:
-        self.file.write(json.dumps(result, ensure_ascii=False).encode(errors="replace") + b"\n")
+        text = json.dumps(result, ensure_ascii=False)
+        text = _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+        self.file.write(text.encode(errors="replace") + b"\n")
         self.file.flush()
         self.count(result)
 
     def count(self, result: Mapping[str, Any]) -> None:
         self.rows += 1
+        self.cut += result.get("finish_reason") == "length"
         if "error" in result:
             self.failed += 1
             self.first_error = self.first_error or result["error"]["message"]
@@ -72,43 +79,35 @@ def describe_origin(model: Model, source: Source, settings: Settings) -> Origin:
 
 
 @contextmanager
-def open_results(path: Path, origin: Origin, resume: bool) -> Iterator[Results]:
-    """Start `path` afresh or, with `resume`, after its last whole row."""
+def open_results(path: Path, origin: Origin, overwrite: bool) -> Iterator[Results]:
+    """Continue `path` after its last whole row or, if it is empty or with `overwrite`, start it."""
     if path.exists() and not path.is_file():
-        if resume:
-            raise NibbleError(f"{path} is not a regular file, so it cannot be resumed.")
         with naming_full_disk(path), path.open("wb") as device:
             yield Results(device)
         return
-    record = Path(f"{path.resolve()}.resume")
+    record = record_path(path)
+    read_record(record)  # so that a refusal leaves no empty output behind
+    make_parent(record)
     with naming_full_disk(path), path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise NibbleError(f"Another run is still writing {path}.") from None
-        results = Results(file)
-        if resume and path.stat().st_size:
+        results, status = Results(file), os.fstat(file.fileno())
+        if status.st_size and not overwrite:
             _check_origin(path, record, origin)
-            file.truncate(_count_whole_rows(path, results))
+            if (size := _count_whole_rows(path, results)) < status.st_size:
+                file.truncate(size)
         else:
             file.truncate(0)  # first, or a kill could leave old rows under a new record
-            with replacing(record) as draft:
-                draft.write_text(json.dumps(origin, indent=2) + "\n", encoding="utf-8")
+            write_record(record, origin, status.st_mode)
         yield results
 
 
 def _check_origin(path: Path, record: Path, origin: Origin) -> None:
-    try:
-        earlier = read_json(record, Origin)
-    except (FileNotFoundError, NibbleError):
-        raise _refusal(path, f"{record.name}, its record, is missing or damaged") from None
-    # Compared as text, since the order of a schema's properties is the order of the reply's.
-    changed = [
-        name
-        for name in origin | earlier
-        if json.dumps(origin.get(name)) != json.dumps(earlier.get(name))
-    ]
-    if changed:
+    if (earlier := read_record(record)) is None:
+        raise _refusal(path, f"it has no record of a run, {record.name}, beside it")
+    if changed := differences(origin, earlier):
         raise _refusal(path, f"these have changed since it was begun: {', '.join(changed)}")
 
 
@@ -117,9 +116,11 @@ def _count_whole_rows(path: Path, results: Results) -> int:
     size = 0
     with path.open("rb") as file:
         for line in file:
-            if not line.endswith(b"\n"):
-                break
             misfit = f"its line {results.rows + 1} is not the result of row {results.rows}"
+            if not line.endswith(b"\n"):
+                if not _begins_result(line, results.rows):
+                    raise _refusal(path, misfit)
+                break
             try:
                 result = parse_json(line.decode("utf-8-sig"), _Written)
             except ValueError as error:
@@ -131,5 +132,14 @@ def _count_whole_rows(path: Path, results: Results) -> int:
     return size
 
 
+def _begins_result(line: bytes, row: int) -> bool:
+    opening = b'{"index": %d, ' % row
+    written = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a power cut may leave zeros
+    return opening.startswith(written[: len(opening)])
+
+
 def _refusal(path: Path, cause: str) -> NibbleError:
-    return NibbleError(f"Cannot resume {path}: {cause}. Leave out --resume to start over.")
+    return NibbleError(
+        f"{path} is not empty, and this run cannot resume it: {cause}. "
+        "Choose another --output, or add --overwrite to replace it."
+    )

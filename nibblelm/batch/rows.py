@@ -12,12 +12,13 @@ from typing import Any
 
 import msgspec
 
-from nibblelm.batch.source import Format, Line
+from nibblelm.batch.layout import Format
+from nibblelm.batch.matching import CutShortError, MatchChecker
+from nibblelm.batch.source import Line
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
-from nibblelm.runtime.completion import Completion
 from nibblelm.runtime.many import BATCH_SIZE, Job
-from nibblelm.runtime.model import Model
-from nibblelm.runtime.options import CONSTRAINTS
+from nibblelm.runtime.model import Model, core_of
+from nibblelm.runtime.options import CONSTRAINTS, Options
 from nibblelm.runtime.prompts import Prompt, is_chat
 
 Row = dict[str, Any]
@@ -30,9 +31,15 @@ class NotJsonError(NibbleError):
 
 ERROR_CODES: dict[type[NibbleError], str] = {
     NotJsonError: "invalid_json",
+    CutShortError: "cut_short",
     OptionError: "invalid_option",
     PromptTooLongError: "prompt_too_long",
 }
+
+# A table writes 8.0 for 8 in a column that has gaps.
+_WHOLE_NUMBERS = msgspec.json.Decoder(
+    float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
+)
 
 
 @dataclass(frozen=True)
@@ -48,23 +55,65 @@ def answer_lines(
     model: Model, lines: Iterable[Line], settings: Settings, batch_size: int = BATCH_SIZE
 ) -> Generator[Result, None, None]:
     """One result for each line, in order. A bad row's holds an error, and the rest go on."""
-    started: deque[tuple[Line, Any]] = deque()  # with their ids
+    started: deque[tuple[Line, Any, Job | NibbleError]] = deque()  # with their ids
+    matches = MatchChecker(core_of(model))
 
     def jobs() -> Iterator[Job | NibbleError]:
         for line in lines:
-            row: Row = {}
-            job: Job | NibbleError
-            try:
-                row = _read_row(line.text, settings.format)
-                job = _job(row, settings, model.manifest.text.sampling)
-            except NibbleError as error:
-                job = error
-            started.append((line, row.get("id")))
+            row_id, job = _read_job(model, line, settings)
+            started.append((line, row_id, job))
             yield job
 
     for outcome in model.generate_each(jobs(), batch_size=batch_size):
-        line, row_id = started.popleft()
-        yield {"index": line.row, "id": row_id, **_fields(outcome, line)}
+        line, row_id, job = started.popleft()
+        fields: dict[str, Any]
+        if isinstance(outcome, NibbleError):
+            fields = {"error": _describe(outcome, line)}
+        elif isinstance(job, tuple) and (cut := matches.fault(outcome, Options(**job[1]))):
+            fields = {"finish_reason": outcome.finish_reason, "error": _describe(cut, line)}
+        else:
+            fields = {name: value for name, value in asdict(outcome).items() if name != "token_ids"}
+        yield {"index": line.row, "id": row_id, **fields}
+
+
+def check_shared_options(model: Model, settings: Settings) -> None:
+    """Compile the constraint that all rows share, and try the other options with it."""
+    model.stream([0], **settings.options | {"template_args": None}).close()
+
+
+def check_template(model: Model) -> None:
+    """Compile the chat template, which would otherwise wait for the first row with messages."""
+    from nibblelm.runtime.template import ChatTemplate
+
+    text = model.manifest.text
+    ChatTemplate(text.chat_template or "", text.special_tokens, core_of(model).tokenizer)
+
+
+def check_some_row_runs(model: Model, lines: Iterable[Line], settings: Settings) -> None:
+    """If none can, the fault is in what they share: a template, a system prompt, a field's name."""
+    first_error = None
+    for line in lines:
+        _, job = _read_job(model, line, settings)
+        try:
+            if isinstance(job, NibbleError):
+                raise job
+            model.stream(job[0], **job[1]).close()
+        except NibbleError as error:
+            first_error = first_error or _describe(error, line)["message"]
+        else:
+            return
+    if first_error:
+        raise NibbleError(f"No row can run, so nothing was written. {first_error}")
+
+
+def _read_job(model: Model, line: Line, settings: Settings) -> tuple[Any, Job | NibbleError]:
+    """A line's id and its job."""
+    row: Row = {}
+    try:
+        row = _read_row(line.text, settings.format)
+        return row.get("id"), _job(row, settings, model.manifest.text.sampling)
+    except NibbleError as error:
+        return row.get("id"), error
 
 
 def _read_row(text: str, format: Format) -> Row:
@@ -111,14 +160,15 @@ def _prompt(row: Row, settings: Settings) -> Prompt:
 def _seed(row: Row, run_seed: int) -> int:
     identity = next(row[name] for name in ("id", "messages", "prompt") if name in row)
     try:
+        identity = _WHOLE_NUMBERS.decode(msgspec.json.encode(identity))
         encoded = msgspec.json.encode([run_seed, identity], order="sorted")
     except UnicodeError:
         raise NibbleError("It is not UTF-8 text.") from None
+    except RecursionError:
+        raise NibbleError("It is nested too deeply.") from None
     return int.from_bytes(hashlib.sha256(encoded).digest()[:8])
 
 
-def _fields(outcome: Completion | NibbleError, line: Line) -> dict[str, Any]:
-    if isinstance(outcome, NibbleError):
-        code = ERROR_CODES.get(type(outcome), "invalid_row")
-        return {"error": {"code": code, "message": f"Line {line.number}: {outcome}"}}
-    return {name: value for name, value in asdict(outcome).items() if name != "token_ids"}
+def _describe(error: NibbleError, line: Line) -> dict[str, str]:
+    code = ERROR_CODES.get(type(error), "invalid_row")
+    return {"code": code, "message": f"Line {line.number}: {error}"}

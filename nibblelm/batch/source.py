@@ -1,23 +1,24 @@
 """The input of a batch: a file with a row on each line, never held in memory."""
 
+import codecs
 import hashlib
-import re
-import shutil
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
-from typing import Literal
+from stat import S_ISREG
+from typing import BinaryIO
 
+from nibblelm.batch.layout import HEAD_ROWS, Format, guess_format, other_layout
 from nibblelm.errors import NibbleError
-from nibblelm.files import JSON_SUFFIXES, not_utf8, work_folder
-
-Format = Literal["jsonl", "text"]
+from nibblelm.files import work_folder
 
 MAX_LINE_CHARACTERS = 16_000_000
+_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Source:
-    path: Path
+    path: Path  # a private copy, which cannot change during the run
     format: Format
     rows: int
     sha256: str
@@ -37,18 +38,24 @@ class Source:
 
 @contextmanager
 def open_source(path: Path, format: Format | None = None) -> Iterator[Source]:
-    """Survey a file, or with "-" standard input. Its name or first row tells the format."""
-    with _rereadable(path) as file:
-        rows = sum(1 for _ in read_lines(file))
-        first = next((line.text for line in read_lines(file)), "")
-        if "\0" in first:  # UTF-16, whose later lines would pass for UTF-8
-            raise not_utf8(path, line=1)
-        if format is None:
-            named = path.suffix.lower() in JSON_SUFFIXES
-            format = "jsonl" if named or re.match(r'\s*\{\s*"', first) else "text"
-        with file.open("rb") as content:
-            sha256 = hashlib.file_digest(content, "sha256").hexdigest()
-        yield Source(file, format, rows, sha256)
+    """Survey a file, or with "-" standard input. Its name or first rows tell the format."""
+    is_stdin = str(path) == "-"
+    name = "Standard input" if is_stdin else str(path)
+    with work_folder() as folder:
+        copy = folder / "rows"
+        with nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as file:
+            sha256 = _copy_text(file, copy, name)
+        rows = sum(1 for _ in read_lines(copy))
+        if format != "text":
+            head = [line.text for line in islice(read_lines(copy), HEAD_ROWS)]
+            format = format or guess_format(path, head)
+            if layout := other_layout(path, head, format):
+                raise NibbleError(
+                    f"{name} looks like {layout}. Convert it to JSON Lines, with one object such "
+                    'as {"prompt": "..."} on each line. If its lines are prompts as they stand, '
+                    "add --format text."
+                )
+        yield Source(copy, format, rows, sha256)
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -66,15 +73,31 @@ def read_lines(path: Path) -> Iterator[Line]:
                 yield Line(next(rows), number, text)
 
 
-@contextmanager
-def _rereadable(path: Path) -> Iterator[Path]:
-    """The file itself, or a copy of what comes through a pipe."""
-    is_stdin = str(path) == "-"
-    if path.is_file() and not is_stdin:
-        yield path
-        return
-    with work_folder() as folder:
-        pipe = nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb")
-        with pipe as rows, (folder / "rows").open("wb") as copy:
-            shutil.copyfileobj(rows, copy)
-        yield folder / "rows"
+def _copy_text(file: BinaryIO, copy: Path, name: str) -> str:
+    """Returns the checksum of what was copied."""
+    version, digest, lines = _version(file), hashlib.sha256(), 1
+    with copy.open("wb") as target:
+        for chunk in iter(partial(file.read, _CHUNK_BYTES), b""):
+            # Much of UTF-16 would pass for UTF-8, of other characters.
+            marked = not target.tell() and chunk[:2] in (codecs.BOM_LE, codecs.BOM_BE)
+            if marked or b"\0" in chunk:
+                line = 1 if marked else lines + chunk.count(b"\n", 0, chunk.index(0))
+                raise NibbleError(
+                    f"{name} is not UTF-8 text, at line {line:,}. It is UTF-16, UTF-32 or a binary "
+                    "file, such as an Excel workbook, Parquet or gzip. Save it as UTF-8 JSON Lines."
+                )
+            lines += chunk.count(b"\n")
+            digest.update(chunk)
+            target.write(chunk)
+    if _version(file) != version:
+        raise NibbleError(f"{name} changed while it was being read. Run again once it is complete.")
+    return digest.hexdigest()
+
+
+def _version(file: BinaryIO) -> tuple[int, int] | None:
+    """What a write to a file changes. A pipe has no versions."""
+    try:
+        status = os.fstat(file.fileno())
+    except OSError:  # nor has a stream in memory
+        return None
+    return (status.st_size, status.st_mtime_ns) if S_ISREG(status.st_mode) else None

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import nibblelm
 from nibblelm.cli import flags, profile, target
 from nibblelm.cli.output import progress_bars
+from nibblelm.cli.target import notify
 from nibblelm.errors import NibbleError
 from nibblelm.extras import require_extra
 from nibblelm.progress import silent
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 USAGE = "TARGET FILE [options]"
 EXAMPLES = """\
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl
-  nibblelm batch smol.pte prompts.jsonl --output results.jsonl --resume
+  nibblelm batch smol.pte prompts.jsonl --output results.jsonl --overwrite
   nibblelm batch smol.pte reviews.txt --system "Is this review positive?" --regex "yes|no"
   nibblelm batch smol.pte prompts.jsonl --output results.jsonl --ray auto
 """
@@ -44,7 +45,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         positional.nargs, positional.required = None, False
     add("--format", choices=["jsonl", "text"], help="default: by FILE's name or first row")
     add("--output", type=Path, metavar="FILE", help="where the results go (default: stdout)")
-    add("--resume", action="store_true", help="keep the rows in --output, and do the rest")
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    earlier("--resume", action="store_true", help="continue the run in --output (the default)")
+    earlier("--overwrite", action="store_true", help="replace whatever --output holds")
     add("--limit", type=flags.count, metavar="N", help="only the first N rows")
     add("--chat", action="store_true", help="take each prompt as a user's message, not raw text")
     add("--system", metavar="TEXT", help="a system prompt for rows without one; implies --chat")
@@ -73,21 +76,36 @@ def run(args: Namespace) -> None:
     start = start_here if args.ray is None else start_on_ray
     with open_source(args.file, args.format) as source, start(args) as (model, answer):
         settings = Settings(source.format, options, seed, args.system, args.chat)
+        check_settings(args, model, source, settings)
         end = source.rows if args.limit is None else min(args.limit, source.rows)
-        with (
-            open_output(args, model, source, settings, stdout) as results,
-            profile.reporting(args, model),
-            progress_bars() as bars,
-        ):
-            if results.rows:
-                print(f"Resuming after {results.rows:,} rows.", file=sys.stderr)
-            lines = islice(read_lines(source.path), results.rows, end)
-            progress = silent if results.file.isatty() else bars  # a bar would overwrite rows
-            with closing(answer(lines, settings, args.batch_size)) as answers:
-                for _ in progress(max(end - results.rows, 0), "Answering"):
-                    if (result := next(answers, None)) is None:
-                        raise NibbleError(f"{args.file} was cut short while it was being read.")
-                    results.write(result)
+        with open_output(args, model, source, settings, stdout) as results:
+            if results.rows and results.rows >= end:
+                notify(f"Nothing to do: {args.output} already has all {results.rows:,} rows.")
+            else:
+                if results.rows:
+                    notify(f"Resuming after {results.rows:,} rows.")
+                lines = islice(read_lines(source.path), results.rows, end)
+                with (
+                    profile.reporting(args, model),
+                    closing(answer(lines, settings, args.batch_size)) as answers,
+                ):
+                    write_results(answers, end - results.rows, results)
+    report(results)
+
+
+def write_results(answers: Iterator[Result], count: int, results: Results) -> None:
+    with progress_bars() as bars:
+        progress = silent if results.file.isatty() else bars  # a bar would overwrite rows
+        for _ in progress(count, "Answering"):
+            results.write(next(answers))
+
+
+def report(results: Results) -> None:
+    if results.cut:
+        notify(
+            f"{results.cut:,} of {results.rows:,} rows were cut at their length limit. "
+            "For whole replies, raise --max-new-tokens or --context."
+        )
     if results.failed:
         raise NibbleError(
             f"{results.failed:,} of {results.rows:,} rows failed, and have an error in place of "
@@ -119,23 +137,37 @@ def start_on_ray(args: Namespace) -> Iterator[tuple[Model, Answer]]:
         "speculate": args.speculate,
     }
     with connected(args.ray):
-        from nibblelm.batch.ray_job import answer_on_ray
+        from nibblelm.batch.ray_job import RayJob
 
         path = target.resolve(args)
         model = nibblelm.load(path, threads=1, context=args.context, **options)
         options |= {"threads": args.threads, "context": model.context}
-        yield model, partial(answer_on_ray, path, options)
+        yield model, RayJob(path, options, notify).answer
 
 
 def check_output(args: Namespace) -> None:
+    from nibblelm.batch.record import record_path
+
     if args.output is None:
-        if args.resume:
-            raise flags.UsageError("--resume needs --output, the file to continue")
-    elif args.output.is_file():
-        inputs = (args.file, args.pte_path, args.model, args.checkpoint_path, args.chat_template)
-        for path in map(Path, filter(None, (*inputs, args.draft))):
-            if path.exists() and path.samefile(args.output):
-                raise flags.UsageError(f"--output would overwrite {path}, which this run reads")
+        for flag in ("resume", "overwrite"):
+            if getattr(args, flag):
+                raise flags.UsageError(f"--{flag} needs --output, the file of results")
+    elif args.resume and args.output.exists() and not args.output.is_file():
+        raise NibbleError(f"{args.output} is not a regular file, so it cannot be resumed.")
+    elif (record := record_path(args.output)).exists() and record.resolve() == args.file.resolve():
+        raise flags.UsageError(f"the record of --output would overwrite {record}, the input")
+
+
+def check_settings(args: Namespace, model: Model, source: Source, settings: Settings) -> None:
+    """Find a mistyped flag before the output is touched."""
+    from nibblelm.batch.rows import check_shared_options, check_some_row_runs, check_template
+    from nibblelm.batch.source import read_lines
+
+    check_shared_options(model, settings)
+    if args.chat_template is not None:
+        check_template(model)
+    if args.output is not None:
+        check_some_row_runs(model, read_lines(source.path), settings)
 
 
 def open_output(
@@ -146,4 +178,4 @@ def open_output(
     if args.output is None:
         return nullcontext(Results(stdout))
     origin = describe_origin(model, source, settings)
-    return open_results(args.output, origin, args.resume)
+    return open_results(args.output, origin, args.overwrite)

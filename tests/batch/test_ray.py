@@ -30,9 +30,12 @@ BROKEN_JOB = """
 import pathlib, sys
 from nibblelm.batch import cluster, rows, source
 with cluster.connected(sys.argv[1]):
-    from nibblelm.batch.ray_job import answer_on_ray
-    lines = [source.Line(0, 1, "{}")]
-    list(answer_on_ray(pathlib.Path(sys.argv[2]), {"threads": 1}, lines, rows.Settings(), 1))
+    from nibblelm.batch.ray_job import RayJob
+    path = pathlib.Path(sys.argv[2])
+    options = {"threads": 1, "kv_cache": None, "context": None, "cache_size": None}
+    job = RayJob(path, options, print)
+    path.write_text("no artifact")
+    list(job.answer([source.Line(0, 1, "{}")], rows.Settings(), 1))
 """
 OPTIONS = ("--max-new-tokens", 24, "--temperature", 1, "--seed", 5, "--threads", 1)
 
@@ -122,10 +125,25 @@ def test_the_output_equals_one_process_s_although_the_workers_are_killed(batch, 
         worker.kill()
     status, rest, err = finish(process)
     assert said(first + rest) == expected
-    assert err.count("\n") == 2, err  # nothing of Ray's
-    progress, failure = err.splitlines()
+    *losses, progress, cut, failure = err.splitlines()
+    assert losses, err
+    assert all(line.startswith(("A worker was lost", "Retrying")) for line in losses)  # not Ray's
+    assert "cut at their length limit" in cut
     assert "300/300" in progress
     assert (status, failure[:30]) == (1, "nibblelm: 3 of 300 rows failed")
+
+
+@pytest.mark.slow
+def test_a_worker_that_keeps_dying_ends_the_job(batch, cluster):
+    process = batch("--ray", cluster.address, "--threads", 2)
+    while process.poll() is None:
+        for worker in cluster.workers():
+            with suppress(psutil.Error):
+                worker.kill()
+        time.sleep(0.05)
+    status, out, err = finish(process)
+    assert (status, out, err.count("A worker was lost")) == (1, "", 3), err
+    assert "died 4 times in a row at line 1" in err
 
 
 @pytest.mark.slow
@@ -150,8 +168,8 @@ def test_sigterm_ends_the_job_as_it_does_one_process(batch, cluster):
 
 
 @pytest.mark.slow
-def test_a_worker_s_failure_is_named_and_not_retried(cluster, environment, tmp_path):
-    (tmp_path / "broken.pte").write_text("no artifact")
+def test_a_worker_s_failure_is_named_and_not_retried(cluster, environment, tiny_artifact, tmp_path):
+    (tmp_path / "broken.pte").write_bytes(tiny_artifact.read_bytes())
     command = [sys.executable, "-c", BROKEN_JOB, cluster.address, tmp_path / "broken.pte"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert re.search("NibbleError: The Ray job failed: .*broken.pte", done.stderr), done.stderr

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import random
@@ -5,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -168,7 +170,8 @@ def test_resume_from_any_byte(batch, tmp_path):
 def test_a_limited_run_can_be_continued_or_replaced(batch, tmp_path):
     rows, output = [{"prompt": p} for p in PROMPTS], tmp_path / "out.jsonl"
     whole = said(batch(rows).out)
-    for argv, expected in (("--limit 2", 2), ("--resume", 4), ("--limit 1", 1), ("--limit 0", 0)):
+    runs = [("--limit 2", 2), ("--limit 3 --resume", 3), ("", 4), ("--limit 1", 4)]
+    for argv, expected in (*runs, ("--limit 1 --overwrite", 1), ("--limit 0 --overwrite", 0)):
         assert batch(rows, "--output", output, *argv.split()).status == 0
         assert said(output.read_text("utf-8")) == whole[:expected]
 
@@ -194,6 +197,117 @@ def test_resume_refuses_what_has_changed(batch, tiny_float_artifact, tmp_path):
     batch(rows, *resume).assert_refused("out.jsonl.resume")
 
 
+def test_a_finished_run_is_left_as_it_is_and_still_reports_its_cut_rows(batch, tmp_path):
+    rows, output = [{"prompt": "Once"}, {"prompt": "Once", "regex": "a"}], tmp_path / "out.jsonl"
+    assert "1 of 2 rows were cut" in batch(rows, "--output", output).err
+    before = output.read_bytes(), output.stat().st_mtime_ns
+    status, _, err = batch(rows, "--output", output)
+    assert status == 0 and "Nothing to do" in err and "1 of 2 rows were cut" in err
+    batch(rows, "--output", output, "--seed", 1).assert_refused("seed", "--overwrite")
+    assert (output.read_bytes(), output.stat().st_mtime_ns) == before
+
+
+def test_a_file_that_holds_no_results_is_refused(batch, tmp_path):
+    rows, output = [{"prompt": "Once"}], tmp_path / "out.jsonl"
+    for _ in ("without a record", "beside one"):
+        output.write_text("my notes")
+        batch(rows, "--output", output).assert_refused("--overwrite")
+        assert output.read_text() == "my notes"
+        assert batch(rows, "--output", output, "--overwrite").status == 0
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [
+        (("--regex", "(yes|no"), "regex"),
+        (("--json-schema", '{"type": "text"}'), "json_schema"),
+        (("--chat-template", "broken.jinja"), "Jinja"),
+        (("--chat", "--chat-template", "refusing.jinja"), "never"),
+        (("--template-arg", "a=1"), "need messages"),
+        (("--system", "x " * 200, "--context", 64), "too long"),
+        (("--context", 2), "too long"),
+    ],
+)
+def test_a_mistyped_flag_touches_no_output(batch, tmp_path, monkeypatch, argv, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("broken.jinja").write_text("{% if %}")
+    Path("refusing.jinja").write_text("{{ raise_exception('never') }}")
+    Path("old").write_text("earlier")
+    for output in ("old", "new/out"):
+        rows = [{"prompt": PROMPTS[0]}]
+        batch(rows, "--output", output, "--overwrite", *argv).assert_refused(cause)
+    assert Path("old").read_text() == "earlier"
+    assert not Path("old.resume").exists() and not Path("new").exists()
+
+
+def test_the_record_replaces_no_other_file(batch, cli, tiny_artifact, tmp_path):
+    rows, output, record = [{"prompt": "Once"}], tmp_path / "cv", tmp_path / "cv.resume"
+    record.write_text('{"name": "Ada"}')
+    batch(rows, "--output", output, "--overwrite").assert_refused(record)
+    cli("batch", tiny_artifact, record, "--output", output).assert_refused(record, status=2)
+    assert record.read_text() == '{"name": "Ada"}' and not output.exists()
+
+
+def test_an_output_keeps_its_mode_and_links_and_gets_its_folder(batch, tmp_path):
+    rows, output, link = [{"prompt": "Once"}], tmp_path / "a/b/out", tmp_path / "link"
+    assert batch(rows, "--output", output).status == 0
+    output.chmod(0o600)
+    link.symlink_to(output)
+    assert batch(rows * 2, "--output", link, "--overwrite").status == 0
+    assert link.is_symlink() and len(parse(output.read_text("utf-8"))) == 2
+    assert [path.stat().st_mode & 0o777 for path in output.parent.iterdir()] == [0o600] * 2
+
+
+def test_a_stored_run_is_continued(cli, tmp_path):
+    """Users have such records, so neither their fields nor their checksums may drift."""
+    artifact = Path(__file__).parents[1] / "fixtures/format1/xnnpack.pte"
+    rows, output = write_rows(tmp_path / "in.txt", ["a", "b"]), tmp_path / "out"
+    record = {
+        "artifact": "b060c870cddd5e128bd804ca53da1e76bcb472303ec16353030df5c3ccdade5b",
+        "input": hashlib.sha256(b"a\nb\n").hexdigest(),
+        **{"context": 160, "kv_cache": "fp32", "chat_template": None},
+        **{"max_new_tokens": 8, "temperature": 0},
+        **{"format": "text", "seed": 0, "system": None, "chat": False},
+    }
+    write_rows(tmp_path / "out.resume", [record])
+    write_rows(output, [{"index": 0, "id": None, "text": "kept"}])
+    assert cli("batch", artifact, rows, *SHORT, "--output", output).status == 0
+    first, second = parse(output.read_text("utf-8"))
+    assert (first["text"], second["index"]) == ("kept", 1)
+
+
+def test_a_constrained_row_that_is_cut_is_an_error(batch):
+    cut = [
+        {"regex": "[0-9]{400}"},
+        {"regex": "[0-9]*", "max_new_tokens": 0},
+        {"regex": "a,b", "stop": ","},
+        {"json_schema": {"const": [1, 2]}, "stop": ","},
+    ]
+    whole = [
+        {"regex": "a", "max_new_tokens": 1},
+        {"regex": "a(,b)?;?|a,", "stop": [",", ";"]},
+        {"regex": "ab", "stop": ","},
+    ]
+    status, out, err = batch([{"prompt": "Once", **row} for row in cut + whole])
+    results = parse(out)
+    assert [row["error"]["code"] for row in results[:4]] == ["cut_short"] * 4
+    assert [row.get("text") for row in results] == [None] * 4 + ["a", "a", "ab"]
+    assert status == 1 and "4 of 7 rows failed" in err
+
+
+def test_an_id_written_as_a_float_gives_the_same_seed(batch):
+    rows = [{"id": name, "prompt": "Once"} for name in (8, 8.0, 8.5)]
+    whole, as_float, other = texts(batch(rows, "--temperature", 1))
+    assert whole == as_float != other
+
+
+def test_results_hold_no_character_that_a_terminal_obeys(batch):
+    name = "\x1b[2J\x9b2J\x7f é"
+    out = batch([{"id": name, "prompt": "Once", "regex": "a"}]).out
+    assert out.rstrip().isprintable() and "é" in out
+    assert parse(out)[0]["id"] == name
+
+
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(batch, tiny_artifact, tmp_path):
     rows = [{"id": n, "prompt": f"{n} birds"} for n in range(300)]
     expected, output = said(batch(rows, "--temperature", 1).out), tmp_path / "out.jsonl"
@@ -215,6 +329,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(batch, tiny_artifact, 
 
 def test_wrong_usage(batch, cli, tiny_artifact, tmp_path):
     batch([], "--resume").assert_refused("--output", status=2)
-    batch([], "--output", tmp_path / "in.jsonl").assert_refused("overwrite", status=2)
+    batch([], "--overwrite").assert_refused("--output", status=2)
+    batch([], "--resume", "--overwrite").assert_refused("not allowed", status=2)
     cli("batch", tiny_artifact).assert_refused("FILE", status=2)
     cli("batch", tiny_artifact, tmp_path / "absent.jsonl").assert_refused("absent.jsonl")
