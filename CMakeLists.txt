@@ -23,6 +23,7 @@ include(native/kernels.cmake)
 add_library(nibblelm_operators STATIC
   native/operators/executorch_kernels.cpp
   native/operators/fused_program.cpp
+  native/operators/mapped_file.cpp
   native/operators/program_memory.cpp
   native/operators/program_rules.cpp)
 target_link_libraries(nibblelm_operators PUBLIC nibblelm_kernels executorch_core)

@@ -5,17 +5,20 @@ import fcntl
 import os
 import re
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 import msgspec
+from platformdirs import user_cache_path
 
 from nibblelm.errors import NibbleError
 
 T = TypeVar("T")
+File = Path | TextIO
 
 MAX_TEXT_BYTES = 256 << 20
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")  # of a file that has a JSON value on each line
@@ -24,10 +27,20 @@ _WORK_PREFIX, _WORK_SUFFIX, _OWNER = ".nibblelm-", ".work", ".owner"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("NIBBLELM_CACHE") or user_cache_path("nibblelm")).absolute()
+
+
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, with or without a BOM, and with any system's line endings."""
     with path.open("rb") as file:
-        content = file.read(max_bytes + 1)  # a pipe does not tell its size
+        return read_stream(file, path, max_bytes)
+
+
+def read_stream(file: BinaryIO, path: Path | str, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8, with or without a BOM, and with any system's line endings."""
+    content = bytearray()  # a pipe does not tell its size, and one read would reserve the limit
+    while len(content) <= max_bytes and (chunk := file.read(1 << 20)):
+        content += chunk
     if len(content) > max_bytes:
         raise NibbleError(f"{path} is over the limit of {max_bytes >> 20} MiB for such a file.")
     try:
@@ -39,7 +52,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def not_utf8(path: Path, line: int) -> NibbleError:
+def not_utf8(path: Path | str, line: int) -> NibbleError:
     return NibbleError(f"{path} is not UTF-8 text, at line {line:,}. Save it as UTF-8.")
 
 
@@ -73,18 +86,50 @@ def read_json_lines(path: Path, row_type: Any, max_bytes: int = MAX_TEXT_BYTES) 
                 raise NibbleError(f"{path}, line {number} (read as one row): {error}") from None
 
 
+def refuse_overwriting(outputs: Iterable[File], inputs: Iterable[File]) -> None:
+    """No output may be an input, by whatever link or name."""
+    read = {_identity(file): file for file in inputs}
+    for output in outputs:
+        if (identity := _identity(output)) and identity in read:
+            written, given = (
+                it if isinstance(it, Path) else it.name for it in (output, read[identity])
+            )
+            alias = "" if given == written else f" as {given}"
+            raise NibbleError(
+                f"The output would overwrite {written}, which this run reads{alias}. "
+                "Name another file."
+            )
+
+
+def make_parent(path: Path) -> None:
+    with suppress(FileExistsError):  # a file is in the way, as writing `path` will report
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty draft, which takes the name `path` if the block succeeds."""
+    """Yield an empty draft, which takes the place of `path` if the block succeeds.
+
+    The file keeps its mode and owner, and a link to it stays a link.
+    """
     if path.exists() and not path.is_file():  # renaming would destroy a device such as /dev/null
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    with work_folder(beside=path) as folder:
-        draft = folder / "draft.partial"
-        draft.touch()
-        yield draft
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+    path = Path(os.path.realpath(path)) if path.is_symlink() else path
+    new_folders = [folder for folder in path.parents if not folder.exists()]
+    try:
+        make_parent(path)
+        with work_folder(beside=path) as folder:
+            draft = folder / "draft.partial"
+            draft.touch()
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            _copy_permissions(path, draft)
+            draft.replace(path)
+    finally:
+        with suppress(OSError):  # they go only if the file did not come to be
+            for new_folder in new_folders:
+                new_folder.rmdir()
 
 
 @contextmanager
@@ -123,6 +168,25 @@ def naming_full_disk(name: Path | str) -> Iterator[None]:
         raise
 
 
+def _identity(file: File) -> tuple[int, int] | None:
+    """Of a regular file. Writing to a terminal or a pipe destroys nothing."""
+    try:
+        status = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+
+
+def _copy_permissions(earlier: Path, draft: Path) -> None:
+    with suppress(FileNotFoundError):
+        status = earlier.stat()
+        with suppress(PermissionError):  # only root may give a file away
+            os.chown(draft, -1, status.st_gid)
+            os.chown(draft, status.st_uid, -1)
+        with suppress(PermissionError):  # FAT has no modes
+            draft.chmod(stat.S_IMODE(status.st_mode))
+
+
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_WORK_PREFIX}*{_WORK_SUFFIX}"):
         with suppress(OSError), (folder / _OWNER).open("r+b") as lock:
@@ -130,5 +194,5 @@ def _remove_abandoned(parent: Path) -> None:
             shutil.rmtree(folder)
 
 
-def _line_at(content: bytes, offset: int) -> int:
+def _line_at(content: bytes | bytearray, offset: int) -> int:
     return content.count(b"\n", 0, offset) + 1

@@ -10,6 +10,14 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps exports and records of verified files out of the developer's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NIBBLELM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def export(tmp_path_factory):
     """Exports a model, uncalibrated and unchecked unless asked, and returns the file's path."""

@@ -96,3 +96,26 @@ def test_a_draft_stays_while_its_writer_lives_and_goes_after_a_kill(tmp_path):
     with work_folder(beside=tmp_path / "other") as ours, replacing(tmp_path / "next"):
         assert ours.is_dir()
     assert set(tmp_path.iterdir()) == {foreign, tmp_path / "next"}
+
+
+def test_a_rewritten_file_keeps_its_mode_and_its_links(tmp_path):
+    (tmp_path / "synced").mkdir()
+    (real := tmp_path / "synced/chat").write_text("earlier")
+    real.chmod(0o600)
+    (link := tmp_path / "chat").symlink_to("synced/chat")
+    with replacing(link) as draft:
+        draft.write_text("later")
+    assert (link.is_symlink(), real.read_text(), real.stat().st_mode & 0o777) == (
+        True,
+        "later",
+        0o600,
+    )
+
+
+def test_missing_folders_are_made_but_not_left_by_a_failure(tmp_path):
+    with pytest.raises(KeyboardInterrupt), replacing(path := tmp_path / "a/b/file"):
+        raise KeyboardInterrupt
+    assert list(tmp_path.iterdir()) == []
+    with replacing(path) as draft:
+        draft.write_text("whole")
+    assert path.read_text() == "whole"

@@ -30,6 +30,16 @@ void log_only_fatal(et_timestamp_t, et_pal_log_level_t level, const char*, const
   if (level == kFatal) std::fprintf(stderr, "ExecuTorch: %s\n", message);
 }
 
+// As an OSError, whose number tells a lack of memory or threads from a fault in the file.
+void raise_system_errors(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    const nb::tuple arguments = nb::make_tuple(error.code().value(), error.code().message());
+    PyErr_SetObject(PyExc_OSError, arguments.ptr());
+  }
+}
+
 void step(FusedProgram& program, Ints tokens, Ints positions, Ints sequences,
           std::vector<Ints> page_tables, Ints logit_rows, Buffer<uint8_t, 3> cache,
           Buffer<float, 2> logits) {
@@ -77,6 +87,7 @@ NB_MODULE(_native, module) {
   using namespace nibble;
   executorch::runtime::register_pal(executorch::runtime::PalImpl::create(log_only_fatal, __FILE__));
   nb::set_leak_warnings(false);  // a model may well outlive the interpreter
+  nb::register_exception_translator(raise_system_errors);
 
   nb::class_<FusedProgram>(module, "FusedProgram")
       .def(nb::init<const std::filesystem::path&, int, std::string_view>(), "path"_a, "threads"_a,
@@ -84,6 +95,7 @@ NB_MODULE(_native, module) {
       .def_prop_ro("kernels", [](const FusedProgram& self) { return self.executor().tiles.name; })
       .def_prop_ro("max_tokens", &FusedProgram::max_tokens)
       .def_prop_ro("vocab_size", &FusedProgram::vocab_size)
+      .def_prop_ro("was_cut_short", &FusedProgram::was_cut_short)
       .def("time_operators", &FusedProgram::time_operators, "on"_a)
       .def("step", step, "tokens"_a, "positions"_a, "sequences"_a, "page_tables"_a, "logit_rows"_a,
            "cache"_a.noconvert(), "logits"_a.noconvert());

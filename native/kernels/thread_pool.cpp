@@ -1,5 +1,7 @@
 #include "kernels/thread_pool.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <chrono>
 
@@ -9,6 +11,13 @@ namespace {
 // Long enough to bridge the sampling between two steps. After it an idle process uses no CPU.
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr int kSpinsPerYield = 256;
+
+// How many forks lie between the first process and this one. getpid() would be a system call a job.
+int generation() {
+  static int forks = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
 
 // Spins briefly, then offers the core to any thread that lacks one.
 template <class Condition>
@@ -27,7 +36,7 @@ bool spin_for(const Condition& done) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(int threads) : shares_(threads), generation_(generation()) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       crew_->workers.emplace_back([this, thread] { serve(thread); });
@@ -39,12 +48,14 @@ ThreadPool::ThreadPool(int threads) : shares_(threads) {
 }
 
 ThreadPool::~ThreadPool() {
-  if (crew_->process == getpid()) {
-    stop();
+  if (is_inherited()) {
+    crew_.release();  // joining the workers would take for ever
   } else {
-    crew_.release();  // a forked child has no workers, and would wait for them for ever
+    stop();
   }
 }
+
+bool ThreadPool::is_inherited() const { return generation_ != generation(); }
 
 void ThreadPool::stop() {
   {
@@ -56,7 +67,7 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::dispatch(int count, const void* task, Call call) {
-  if (count <= 1 || size() == 1) {
+  if (count <= 1 || size() == 1 || is_inherited()) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -45,7 +43,6 @@ class ThreadPool {
     std::vector<std::thread> workers;
     std::mutex mutex;
     std::condition_variable wake;
-    pid_t process = getpid();
   };
 
   void dispatch(int count, const void* task, Call call);
@@ -53,8 +50,10 @@ class ThreadPool {
   void serve(int thread);
   uint64_t await_job(uint64_t last_job);
   void stop();
+  bool is_inherited() const;  // by a forked child, which has none of the workers
 
   std::vector<Share> shares_;
+  int generation_;
   std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
 
   alignas(128) std::atomic<uint64_t> job_{0};  // odd while workers may join

@@ -96,6 +96,8 @@ void run_as_kernel(const Operator& op, et::KernelRuntimeContext& context,
     op.run(arguments, current_scope->executor);
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - began;
     (*current_scope->seconds)[op.name] += taken.count();
+  } catch (const std::bad_alloc&) {
+    context.fail(et::Error::MemoryAllocationFailed);
   } catch (const std::exception& error) {
     current_scope->failure = std::string(op.name) + ": " + error.what();
     context.fail(et::Error::InvalidArgument);
@@ -106,6 +108,7 @@ std::vector<et::Kernel> executorch_kernels() { return kernels_of<kOperators>(); 
 
 void check(et::Error error, const char* doing) {
   if (error == et::Error::Ok) return;
+  if (error == et::Error::MemoryAllocationFailed) throw std::bad_alloc();
   throw std::runtime_error(std::string("ExecuTorch could not ") + doing + " (" +
                            et::to_string(error) + ")");
 }

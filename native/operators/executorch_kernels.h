@@ -33,7 +33,8 @@ std::vector<executorch::runtime::Kernel> kernels_of() {
   return kernels_of<Table>(std::make_index_sequence<std::size(Table)>());
 }
 
-// Throws std::runtime_error, "ExecuTorch could not <doing>", unless `error` is Ok.
+// Unless `error` is Ok, throws std::bad_alloc, or std::runtime_error: "ExecuTorch could not
+// <doing>".
 void check(executorch::runtime::Error error, const char* doing);
 
 using OperatorSeconds = std::map<std::string, double, std::less<>>;

@@ -79,6 +79,7 @@ void FusedProgram::step(const Step& step, const CacheBuffer& cache, float* logit
   if (seconds_) scope.seconds = &*seconds_;
   const auto outputs =
       module_.execute(kMethod, std::vector<et::EValue>(inputs.begin(), inputs.end()));
+  if (was_cut_short()) throw std::runtime_error("the file was overwritten while it was loaded");
   if (!scope.failure.empty()) throw std::runtime_error(scope.failure);
   check(outputs.error(), "run the program");
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "operators/executorch_kernels.h"
+#include "operators/mapped_file.h"
 #include "operators/program_memory.h"
 
 namespace nibble {
@@ -26,7 +27,7 @@ struct CacheBuffer {
   int32_t pages, layers, layer_bytes;
 };
 
-// A `fused` .pte, mapped into memory. Failures throw std::runtime_error.
+// A `fused` .pte, mapped into memory. Failures throw std::runtime_error or std::bad_alloc.
 class FusedProgram {
  public:
   FusedProgram(const std::filesystem::path& path, int threads, std::string_view tiles_name = {});
@@ -36,6 +37,9 @@ class FusedProgram {
 
   // Starts or stops timing, and returns the time in each operator since the last call.
   OperatorSeconds time_operators(bool on);
+
+  // If so, every later step fails.
+  bool was_cut_short() const { return file_.was_cut_short(); }
 
   int max_tokens() const { return max_tokens_; }
   int vocab_size() const { return vocab_size_; }

@@ -1,28 +1,10 @@
 #include "operators/program_memory.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <system_error>
-
 #include "operators/executorch_kernels.h"
 
 namespace nibble {
 
 namespace et = executorch::runtime;
-
-MappedFile::MappedFile(const std::filesystem::path& path) : size(std::filesystem::file_size(path)) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  void* start = file < 0 ? MAP_FAILED : mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
-  const int error = errno;
-  close(file);
-  if (start == MAP_FAILED) throw std::system_error(error, std::generic_category(), "cannot map it");
-#ifdef MADV_HUGEPAGE
-  madvise(start, size, MADV_HUGEPAGE);  // decode sweeps all the weights for every token
-#endif
-  data.reset(start, [size = size](void* mapped) { munmap(mapped, size); });
-}
 
 et::HierarchicalAllocator* PlannedMemory::reserve(const et::MethodMeta& method) {
   constexpr size_t kOverread = 64;  // XNNPACK's kernels read whole vectors past a tensor's end

@@ -1,24 +1,15 @@
-// The memory of a loaded program: its file, and the buffers that its plan asks for.
+// The buffers that a loaded program's memory plan asks for.
 #pragma once
 
 #include <executorch/runtime/core/hierarchical_allocator.h>
 #include <executorch/runtime/executor/method_meta.h>
 
 #include <cstdlib>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <vector>
 
 namespace nibble {
-
-// Read-only. Throws std::system_error.
-struct MappedFile {
-  explicit MappedFile(const std::filesystem::path& path);
-
-  size_t size;
-  std::shared_ptr<void> data;
-};
 
 // ExecuTorch's Module would fill the whole plan with zeros. This touches none of it.
 class PlannedMemory {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <stdexcept>
 
+#include "operators/mapped_file.h"
 #include "operators/program_rules.h"
 #include "operators/stock_operators.h"
 
@@ -46,7 +47,8 @@ std::vector<et::Kernel> kernels() {
 
 XnnpackProgram::XnnpackProgram(const std::filesystem::path& path, int threads,
                                std::string_view tiles_name)
-    : executor_(1, tiles_name), pool_(threads), module_(path.string(), Module::LoadMode::Mmap) {
+    : executor_(1, tiles_name), pool_(threads), module_(path.string(), Module::LoadMode::File) {
+  // It is read, not mapped: XNNPACK copies the weights anyway, and the file may change later.
   check(module_.load(et::Program::Verification::InternalConsistency), "read the program");
   enforce(rules(), MappedFile(path).data.get());
   const auto method = module_.method_meta(kMethod);

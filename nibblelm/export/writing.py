@@ -14,7 +14,7 @@ from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import Recipe
-from nibblelm.runtime.artifact import program_digest
+from nibblelm.runtime.integrity import ProgramFile
 from nibblelm.runtime.manifest import (
     FORMAT_VERSION,
     CacheLayer,
@@ -81,7 +81,7 @@ def _describe(
         backend=backend.name,
         program=ProgramInfo(
             size,
-            program_digest(path, size),
+            ProgramFile(path, size).digest(),
             written.max_step_tokens,
             written.memory_bytes,
             written.package,

@@ -18,8 +18,16 @@ import numpy as np
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import work_folder
-from nibblelm.runtime.artifact import ZIP_ERRORS, Artifact, damaged, may_hold_code
+from nibblelm.runtime.artifact import (
+    ZIP_ERRORS,
+    Artifact,
+    blaming_file,
+    calling_kernels,
+    damaged,
+    may_hold_code,
+)
 from nibblelm.runtime.fused import reserve
+from nibblelm.runtime.host import blaming
 from nibblelm.runtime.manifest import PackageInfo, Platform
 from nibblelm.runtime.program import Step
 from nibblelm.runtime.rebuild import rebuild_command
@@ -37,24 +45,27 @@ class AotiProgram:
         package = _runnable_package(artifact)
         import torch
 
+        def not_loading(cause: str) -> NibbleError:
+            return NibbleError(
+                f"The code in {self._path} does not load here ({cause}). If programs may not "
+                f"run from the temporary folder, set TMPDIR. If not, {_rebuild(artifact)}"
+            )
+
         # Torch's package loader would skip the CRC, and leave its copy behind if the process were
         # killed. A library that is loaded needs its name no longer.
         with work_folder() as folder:
             file = _unpack_library(self._path, folder)
-            try:
+            with blaming(not_loading, OSError, RuntimeError):
                 library = ctypes.CDLL(file)
                 self._runner = torch._C._aoti.AOTIModelContainerRunnerCpu(file, 1)
-            except (OSError, RuntimeError) as error:
-                raise NibbleError(
-                    f"The code in {self._path} does not load here ({error}). If programs may not "
-                    f"run from the temporary folder, set TMPDIR. If not, {_rebuild(artifact)}"
-                ) from None
         self._as_tensor = torch.from_numpy
 
         library.nibblelm_start.restype = library.nibblelm_tiles.restype = ctypes.c_char_p
-        if failure := library.nibblelm_start(threads, os.environb.get(b"NIBBLELM_KERNELS", b"")):
-            raise NibbleError(f"NIBBLELM_KERNELS: {os.fsdecode(failure)}.")
-        weakref.finalize(self, library.nibblelm_stop)
+        kernels = os.environb.get(b"NIBBLELM_KERNELS", b"")
+        if failure := library.nibblelm_start(threads, kernels):
+            setting = "NIBBLELM_KERNELS" if kernels else f"Cannot start {threads} threads"
+            raise NibbleError(f"{setting}: {os.fsdecode(failure)}.")
+        weakref.finalize(self, library.nibblelm_stop).atexit = False  # a thread may be in a step
 
         self.kernels: str = library.nibblelm_tiles().decode()
         self.threads = threads
@@ -78,10 +89,8 @@ class AotiProgram:
         width = max(map(len, step.page_tables))
         table = [pages + [-1] * (width - len(pages)) for pages in step.page_tables]
         inputs = [np.array(values, np.int32) for values in step._replace(page_tables=table)]
-        try:
+        with calling_kernels(self._path):
             (logits,) = self._runner.run(list(map(self._as_tensor, [*inputs, self._cache])))
-        except RuntimeError as error:
-            raise damaged(self._path, str(error)) from None
         if logits.shape[1] != self._vocab_size:
             raise damaged(self._path, "its logits have another shape than its manifest says")
         return logits.numpy()
@@ -129,9 +138,7 @@ def _unpack_library(path: Path, folder: Path) -> str:
         names = [name for name in archive.namelist() if name.endswith(".so")]
         if len(names) != 1:
             raise damaged(path, f"it holds {len(names)} libraries, not one")
-        try:
-            with archive.open(names[0]) as library:
-                shutil.copyfileobj(library, copy, 8 << 20)  # large writes get large pages
-        except ZIP_ERRORS as error:
-            raise damaged(path, f"its library cannot be read ({error})") from None
+        unreadable = blaming_file(path, "its library cannot be read", *ZIP_ERRORS)
+        with unreadable, archive.open(names[0]) as library:
+            shutil.copyfileobj(library, copy, 8 << 20)  # large writes get large pages
     return str(target)

@@ -4,12 +4,17 @@ import os
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from nibblelm.errors import NibbleError, OptionError
+from nibblelm.runtime.host import blaming, native_section
+from nibblelm.runtime.integrity import ProgramFile, Stamp
 from nibblelm.runtime.manifest import BACKENDS, FEATURES, FORMAT_VERSION, SAMPLING_KEYS, Manifest
 from nibblelm.runtime.program import Program
 
@@ -36,6 +41,7 @@ class _Needs:
 class Artifact:
     path: Path
     manifest: Manifest
+    stamp: Stamp  # of the file that the manifest came from
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Artifact":
@@ -43,19 +49,18 @@ class Artifact:
         if not path.is_file():
             problem = "is a folder, not an artifact" if path.is_dir() else "does not exist"
             raise NibbleError(f"{path} {problem}. `nibblelm export` makes an artifact.")
+        stamp = Stamp.of(path)
         document = _read_member(path, "manifest.json", MAX_MANIFEST_BYTES)
-        try:
+        invalid = f"its manifest is invalid for format version {FORMAT_VERSION}"
+        with blaming_file(path, invalid, msgspec.DecodeError, ValueError, RecursionError):
             _refuse_if_newer(path, msgspec.json.decode(document, type=_Needs))
             manifest = msgspec.json.decode(document, type=Manifest)
             _check_consistency(manifest)
-        except (msgspec.DecodeError, ValueError, RecursionError) as error:
-            problem = f"its manifest is invalid for format version {FORMAT_VERSION} ({error})"
-            raise damaged(path, problem) from None
         with _open_archive(path) as archive:
             size = archive.getinfo(member_folder(path) + "manifest.json").header_offset
         if size != manifest.program.bytes:
             raise damaged(path, f"its program has {size:,} bytes, not {manifest.program.bytes:,}")
-        return cls(path, manifest)
+        return cls(path, manifest, stamp)
 
     def members(self) -> list[str]:
         folder = member_folder(self.path)
@@ -66,14 +71,35 @@ class Artifact:
     def read(self, member: str) -> bytes:
         return _read_member(self.path, member, MAX_MEMBER_BYTES)
 
+    def program_file(self) -> ProgramFile:
+        return ProgramFile(self.path, self.manifest.program.bytes)
+
     def is_intact(self) -> bool:
         """Whether the program has the checksum that it had at export. This reads all of it."""
-        program = self.manifest.program
-        return program_digest(self.path, program.bytes) == program.sha256
+        return self.program_file().digest() == self.manifest.program.sha256
 
-    def load_program(self, threads: int, kv_cache: str | None = None) -> Program:
+    def load_program(
+        self, threads: int, kv_cache: str | None = None, verify: bool = True
+    ) -> Program:
+        """Without `verify`, a `fused` program is not hashed. The others are unsafe if damaged."""
         if kv_cache not in (None, "fp16", "int8"):
             raise OptionError(f"kv_cache must be 'fp16' or 'int8', not {kv_cache!r}.")
+        with native_section(), self._unchanged():
+            must_verify = verify or self.manifest.backend != "fused"
+            if must_verify and not self.program_file().has_digest(self.manifest.program.sha256):
+                raise damaged(self.path, "its program does not match its checksum")
+            return self._load(threads, kv_cache)
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        """The manifest, the tokenizer and the program must all come from one version."""
+        try:
+            yield
+        finally:
+            if Stamp.of(self.path) != self.stamp:
+                raise NibbleError(f"{self.path} changed while it was being loaded. Try again.")
+
+    def _load(self, threads: int, kv_cache: str | None) -> Program:
         if self.manifest.backend == "aoti":
             from nibblelm.runtime.aoti import AotiProgram
 
@@ -102,16 +128,6 @@ def member_folder(path: Path) -> str:
     return PACKAGE_MEMBER_FOLDER if is_package(path) else MEMBER_FOLDER
 
 
-def program_digest(path: Path, size: int) -> str:
-    import hashlib
-
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(min(size - file.tell(), 1 << 20)):
-            digest.update(chunk)
-    return digest.hexdigest()
-
-
 def may_hold_code(name: str) -> bool:
     """Native code is run only from a file whose name warns of it, or from an export's draft."""
     return name.lower().endswith((".pt2", ".partial"))
@@ -119,6 +135,22 @@ def may_hold_code(name: str) -> bool:
 
 def damaged(path: Path, damage: str) -> NibbleError:
     return NibbleError(f"{path} is damaged: {damage}. Copy or export it again.")
+
+
+def blaming_file(
+    path: Path, damage: str, *kinds: type[BaseException]
+) -> AbstractContextManager[None]:
+    return blaming(lambda cause: damaged(path, f"{damage} ({cause})"), *kinds)
+
+
+@contextmanager
+def calling_kernels(path: Path) -> Iterator[None]:
+    """Around a call of our extensions, whose exceptions say by their type what is at fault."""
+    with (
+        blaming(partial(damaged, path), RuntimeError),
+        blaming(lambda cause: NibbleError(f"NIBBLELM_KERNELS: {cause}."), ValueError),
+    ):
+        yield
 
 
 def _refuse_if_newer(path: Path, needs: _Needs) -> None:
@@ -148,10 +180,8 @@ def _check_consistency(manifest: Manifest) -> None:
 
 
 def _open_archive(path: Path) -> zipfile.ZipFile:
-    try:
+    with blaming(lambda _: _why_no_archive(path), *ZIP_ERRORS):
         archive = zipfile.ZipFile(path)
-    except ZIP_ERRORS:
-        raise _why_no_archive(path) from None
     for entry in archive.infolist():
         # Python puts no bound on what the other methods expand to.
         is_bounded = entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -169,11 +199,9 @@ def _read_member(path: Path, member: str, limit: int) -> bytes:
             raise NibbleError(
                 f"{path} is not a nibblelm artifact, or is damaged: it holds no {member}."
             ) from None
-        try:
-            with archive.open(entry) as file:
-                content = file.read(limit + 1)
-        except (*ZIP_ERRORS, OSError) as error:
-            raise damaged(path, f"its {member} cannot be read ({error})") from None
+        unreadable = blaming_file(path, f"its {member} cannot be read", *ZIP_ERRORS, OSError)
+        with unreadable, archive.open(entry) as file:
+            content = file.read(min(entry.file_size, limit) + 1)
     if len(content) > limit:
         raise damaged(path, f"its {member} is over the limit of {limit >> 20} MiB")
     return content

@@ -1,6 +1,6 @@
 """What a caller gets: a reply's pieces while it grows, and the whole once it has ended."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -42,8 +42,12 @@ class Part(NamedTuple):
 class Stream(Iterator[str]):
     """Yields pieces that join to the reply's text. Closing or dropping it cancels the reply."""
 
-    def __init__(self, parts: Generator[Part, None, Completion]) -> None:
+    def __init__(
+        self, parts: Generator[Part, None, Completion], cancel: Callable[[], None]
+    ) -> None:
         self._parts = parts
+        self._cancel = cancel
+        self._is_closed = False
         self._completion: Completion | None = None
 
     def __next__(self) -> str:
@@ -57,7 +61,9 @@ class Stream(Iterator[str]):
         return iter(self._next_part, None)
 
     def close(self) -> None:
-        self._parts.close()
+        """Any thread may call it, or a signal handler. The reader's loop then ends."""
+        self._is_closed = True
+        self._cancel()
 
     @property
     def completion(self) -> Completion:
@@ -67,7 +73,9 @@ class Stream(Iterator[str]):
 
     def _next_part(self) -> Part | None:
         try:
-            return next(self._parts)
+            part = None if self._is_closed else next(self._parts)
         except StopIteration as end:
-            self._completion = self._completion or end.value
+            if not self._is_closed:  # or a reply that was cancelled would pass for a whole one
+                self._completion = self._completion or end.value
             return None
+        return None if self._is_closed else part

@@ -1,12 +1,15 @@
 """The one loop. Callers take turns to run its steps, and each step serves them all."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.host import native_section
 from nibblelm.runtime.program import Program
 from nibblelm.runtime.requests import Request
 from nibblelm.runtime.scheduler import Scheduler
@@ -44,12 +47,16 @@ class Engine:
         self._lock = threading.Lock()
         self._stepped = threading.Condition(self._lock)
         self._driver: int | None = None  # the thread whose turn it is
+        self._callers: set[int] = set()  # the threads within `run_until`
+        self._submitters: WeakKeyDictionary[Request, int] = WeakKeyDictionary()
         self._mid_update = False  # stays set if an interrupt leaves the scheduler half changed
         self._clear_asked = False
+        _engines.add(self)
 
     def submit(self, request: Request) -> None:
         """Queue a request. To cancel it, set its `finished`."""
         if not request.finished:  # or it would stay queued until some other request runs a step
+            self._submitters[request] = threading.get_ident()
             self._scheduler.add(request)
 
     def clear_cache(self) -> None:
@@ -74,20 +81,46 @@ class Engine:
     def run_until(self, ready: Callable[[], bool]) -> None:
         """Run steps, or wait while another thread does, until `ready()`."""
         me = threading.get_ident()
-        while not ready():
+        if me in self._callers:
+            raise NibbleError(
+                "The model was called from a signal handler that interrupted another call to it. "
+                "Have the handler set a flag or start a thread instead."
+            )
+        try:
+            self._callers.add(me)
+            while not ready():
+                if not self._take_turn(me, ready):
+                    with self._lock:
+                        if self._driver is not None:
+                            self._stepped.wait(_RECHECK_SECONDS)
+        finally:
+            self._callers.discard(me)
+
+    def _take_turn(self, me: int, ready: Callable[[], bool]) -> bool:
+        with native_section():
             try:
                 with self._lock:
                     if self._driver is not None:
-                        self._stepped.wait(_RECHECK_SECONDS)
-                        continue
+                        return False
                     self._driver = me
                 if not ready():
                     self._step()
+                return True
             finally:
                 if self._driver == me:
                     self._driver = None
                     with self._lock:
                         self._stepped.notify_all()
+
+    def _forget_other_threads(self) -> None:
+        """In a forked child. None was within a step, but one may have held the lock."""
+        me = threading.get_ident()
+        self._lock = threading.Lock()
+        self._stepped = threading.Condition(self._lock)
+        self._callers &= {me}
+        for request, thread in list(self._submitters.items()):
+            if thread != me and not request.finished:
+                request.fail(NibbleError("This reply belongs to a thread of the parent process."))
 
     def _step(self) -> None:
         must_reset = self._mid_update or self._clear_asked
@@ -130,3 +163,12 @@ class Engine:
         self._mid_update = False
         for watcher in self._watchers:
             watcher(spans)
+
+
+def _after_fork() -> None:
+    for engine in _engines:
+        engine._forget_other_threads()
+
+
+_engines: WeakSet[Engine] = WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -13,7 +13,7 @@ import numpy as np
 
 from nibblelm import _native
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact, damaged
+from nibblelm.runtime.artifact import Artifact, calling_kernels, damaged
 from nibblelm.runtime.program import Step
 
 if TYPE_CHECKING:
@@ -29,14 +29,11 @@ class FusedProgram:
         manifest = artifact.manifest
         self._path = artifact.path
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
-        try:
+        self._file, self._stamp = artifact.program_file(), artifact.stamp
+        self._sha256 = manifest.program.sha256
+        self._is_overwritten = False
+        with calling_kernels(self._path):
             self._program = _native.FusedProgram(self._path, threads, kernels)
-        except ValueError as error:
-            raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
-        except RuntimeError as error:
-            raise damaged(self._path, str(error)) from None
-        except MemoryError:
-            raise damaged(self._path, "it asks for more memory than the system has") from None
 
         logits_shape = (manifest.program.max_step_tokens, manifest.vocab_size)
         if logits_shape != (self._program.max_tokens, self._program.vocab_size):
@@ -65,11 +62,29 @@ class FusedProgram:
         return {name.removeprefix("nibblelm::").removesuffix(".out"): times[name] for name in times}
 
     def step(self, step: Step) -> NDArray[np.float32]:
-        try:
-            self._program.step(*step, self._cache, self._logits)
-        except RuntimeError as error:
-            raise damaged(self._path, str(error)) from None
-        return self._logits[: len(step.logit_rows)]
+        """The weights are the file's own pages, so a step counts only if it stayed as it was."""
+        while True:
+            self._look_at_file()
+            try:
+                with calling_kernels(self._path):
+                    self._program.step(*step, self._cache, self._logits)
+            finally:
+                was_touched = self._look_at_file()
+            if not was_touched:
+                return self._logits[: len(step.logit_rows)]
+
+    def _look_at_file(self) -> bool:
+        """Whether it has been touched since the last look. Raises if its program is another."""
+        stamp = self._file.stamp()
+        if was_touched := stamp != self._stamp:
+            self._is_overwritten = not self._file.has_digest(self._sha256)
+            self._stamp = stamp
+        if self._is_overwritten or self._program.was_cut_short:
+            raise NibbleError(
+                f"{self._path.name} was overwritten while it was loaded, so its weights have "
+                "changed. Load it again. To replace a file that is in use, rename another over it."
+            )
+        return was_touched
 
 
 def reserve(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> NDArray[Any]:

@@ -73,7 +73,8 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
-        return Stream(self._core.make_reply(prompt, options).follow())
+        reply = self._core.make_reply(prompt, options)
+        return Stream(reply.follow(), reply.cancel)
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **options: Any

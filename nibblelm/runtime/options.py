@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 from nibblelm.errors import OptionError
 
@@ -15,7 +15,7 @@ MAX_LOGPROBS = 20
 
 @dataclass(frozen=True)
 class Options:
-    max_new_tokens: int | None = 200  # None runs to the end of the context
+    max_new_tokens: int | None = 200  # for raw text; None runs to the end of the context
     temperature: float = 0.8  # 0 is greedy
     top_k: int = 200  # 0 is off
     top_p: float = 1.0
@@ -86,8 +86,15 @@ class Options:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
 
+def is_whole(value: object) -> TypeGuard[int]:
+    """8.0 is too: JSON has one kind of number, and a table writes a column with gaps as floats."""
+    if isinstance(value, bool):
+        return False
+    return isinstance(value, int | Integral) or (isinstance(value, Real) and value % 1 == 0)
+
+
 def check_integer(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+    if not is_whole(value) or value < least:
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 

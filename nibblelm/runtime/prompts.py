@@ -5,11 +5,12 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from nibblelm.errors import NibbleError, PromptTooLongError
+from nibblelm.runtime.host import native_section
 from nibblelm.runtime.manifest import TextConfig
+from nibblelm.runtime.options import is_whole
 from nibblelm.runtime.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 # Far above any real text's average. Past it, a prompt is refused without being tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 100
+# Tokenizing holds the GIL, and hundreds of bytes a token. So a text that may well be too long is
+# counted a piece at a time. A cut adds fewer tokens than the allowance.
+_USUAL_CHARACTERS_PER_TOKEN, _PIECE_CHARACTERS, _CUT_ALLOWANCE = 4, 2048, 8
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -49,6 +53,8 @@ class PromptEncoder:
             raise NibbleError("Template arguments need messages: a raw prompt has no template.")
         if isinstance(prompt, str):
             self._check_characters(len(prompt))
+            _check_text(prompt, "The prompt")
+            self._check_size(prompt)
             return self.check_ids(self.encode_text(prompt), reserve=1)
         return self.check_ids(prompt, reserve=1)
 
@@ -69,8 +75,7 @@ class PromptEncoder:
         if len(tokens) + reserve > self._context:
             raise self._too_long(f"{len(tokens):,} tokens")
         for token in tokens:
-            is_integer = isinstance(token, int | Integral) and not isinstance(token, bool)
-            if not is_integer or not 0 <= token < self._vocab_size:
+            if not is_whole(token) or not 0 <= token < self._vocab_size:
                 raise NibbleError(
                     f"{reprlib.repr(token)} is not a token id: this model's are whole numbers "
                     f"from 0 to {self._vocab_size - 1}."
@@ -78,6 +83,8 @@ class PromptEncoder:
         return [int(token) for token in tokens]
 
     def _encode_messages(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
+        if len(messages) > self._context:
+            raise self._too_long(f"{len(messages):,} messages")
         for number, message in enumerate(messages):
             for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
                 if not isinstance(message, Mapping) or key not in message:
@@ -93,7 +100,8 @@ class PromptEncoder:
         self._check_characters(sum(map(len, texts)))
         for text in texts:
             _check_text(text, "A message's field or a template argument")
-        return self._with_bos(self._template.encode(messages, arguments))
+        with native_section():
+            return self._with_bos(self._template.encode(messages, arguments, self._check_size))
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -116,6 +124,16 @@ class PromptEncoder:
     def _check_characters(self, count: int) -> None:
         if count > self._context * _MAX_CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{count:,} characters")
+
+    def _check_size(self, text: str) -> None:
+        if len(text) <= self._context * _USUAL_CHARACTERS_PER_TOKEN + _PIECE_CHARACTERS:
+            return
+        least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            least += max(len(self._tokenizer.encode(piece)) - _CUT_ALLOWANCE, 0)
+            if least > self._context:
+                raise self._too_long(f"{len(text):,} characters and over {least:,} tokens")
 
     def _too_long(self, size: str) -> PromptTooLongError:
         return PromptTooLongError(

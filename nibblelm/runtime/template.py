@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -12,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.host import blaming
 from nibblelm.runtime.sandbox import Sandbox, budget
 from nibblelm.runtime.tokenizer import Tokenizer
 
@@ -25,10 +27,9 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
-        try:
+        invalid = TemplateError, SyntaxError, RecursionError, ValueError
+        with blaming(partial(_fault, "is not valid Jinja"), *invalid):
             self._template = environment.compile_bounded(source, names)
-        except (TemplateError, SyntaxError, RecursionError, ValueError) as error:
-            raise NibbleError(f"The chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
         # While the template runs, a quoted control token, or the start of one, is these digits
         # and then its number.
@@ -45,17 +46,20 @@ class ChatTemplate:
         """The transcript, up to where the assistant's reply begins."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         variables = {**defaults, **(arguments or {}), "messages": messages}
-        try:
-            with budget(len(repr(variables))):
-                return self._template.render(variables)
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise NibbleError(f"The chat template refused these messages: {error}") from error
+        # A template is a program, and may fail in any way.
+        refusing = blaming(partial(_fault, "refused these messages"), Exception)
+        with refusing, budget(len(repr(variables))):
+            return self._template.render(variables)
 
     def encode(
-        self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        arguments: Mapping[str, Any] | None = None,
+        check_size: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
         """The ids of the transcript, in which whatever messages and arguments quote stays text."""
         text = self.render(self._hide(messages), self._hide(arguments))
+        check_size(self._reveal(text))
         if self._mask not in text:
             return self._tokenizer.encode(text)
         parts = self._tokenizer.split(text)
@@ -100,6 +104,10 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _fault(problem: str, cause: str) -> NibbleError:
+    return NibbleError(f"The chat template {problem}: {cause}")
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:

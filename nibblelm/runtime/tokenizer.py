@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import mmap
 import os
 import re
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from functools import cached_property, wraps
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.host import blaming, native_section
 from nibblelm.runtime.reasoning import CLOSE, OPEN
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 MAX_CONTROL_CHARACTERS = 256
 
+_PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare
 _SPACE = "\u2581"  # how SentencePiece writes a space
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -32,20 +35,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def _unreadable(cause: str) -> NibbleError:
+    return NibbleError(
+        f"The artifact's tokenizer cannot be read ({cause}). Export the model again."
+    )
+
+
 def _blaming_the_file(function: Callable[P, T]) -> Callable[P, T]:
     """Both libraries accept files that they later fail on, and with exceptions of any type."""
 
     @wraps(function)
     def guarded(*args: P.args, **keywords: P.kwargs) -> T:
-        try:
+        with native_section(), blaming(_unreadable, Exception):
             return function(*args, **keywords)
-        except BaseException as error:
-            is_panic = type(error).__name__ == "PanicException"  # Rust's, which cannot be imported
-            if isinstance(error, NibbleError) or not (is_panic or isinstance(error, Exception)):
-                raise
-            raise NibbleError(
-                f"The artifact's tokenizer cannot be read ({error}). Export the model again."
-            ) from error
 
     return guarded
 
@@ -147,6 +149,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def _parse(self) -> tokenizers.Tokenizer:
         import tokenizers
 
+        # Rust aborts the process when it cannot allocate, so ask for as much first.
+        mmap.mmap(-1, _PARSED_BYTES_PER_BYTE * len(self._data) + 1, mmap.MAP_PRIVATE).close()
         tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_buffer(self._data)
         tokenizer.no_truncation()
         tokenizer.no_padding()

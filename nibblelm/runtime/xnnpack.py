@@ -9,7 +9,7 @@ import numpy as np
 
 from nibblelm import _xnnpack
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact, damaged
+from nibblelm.runtime.artifact import Artifact, calling_kernels, damaged
 from nibblelm.runtime.fused import reserve
 from nibblelm.runtime.program import Step
 
@@ -30,25 +30,13 @@ class XnnpackProgram:
     def __init__(self, artifact: Artifact, threads: int) -> None:
         manifest = artifact.manifest
         self._path = artifact.path
-        # XNNPACK trusts its graphs, and is about to read every weight anyway.
-        if not artifact.is_intact():
-            raise damaged(self._path, "its program does not match its checksum")
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
         self.page_tokens = manifest.max_context
         floats = sum(2 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
         self.page_bytes = 4 * floats * self.page_tokens
         self.max_step_tokens = min(manifest.program.max_step_tokens, _STEP_TOKENS)
-        try:
+        with calling_kernels(self._path):
             self._program = _xnnpack.XnnpackProgram(self._path, threads, kernels)
-        except ValueError as error:
-            raise NibbleError(f"NIBBLELM_KERNELS: {error}.") from None
-        except RuntimeError as error:
-            raise damaged(self._path, str(error)) from None
-        except MemoryError:
-            raise NibbleError(
-                f"The system refused the memory that {self._path} needs. "
-                "Export it with a lower --max-seq-length."
-            ) from None
         if self._program.vocab_size != manifest.vocab_size:
             raise damaged(self._path, "its logits have another shape than its manifest says")
         self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
@@ -73,9 +61,7 @@ class XnnpackProgram:
         ends = [row + 1 for row in step.logit_rows]
         if len(step.tokens) not in ends:
             ends.append(len(step.tokens))
-        try:
+        with calling_kernels(self._path):
             for start, end, logits in zip([0, *ends], ends, self._logits, strict=False):
                 self._program.forward(step.tokens[start:end], step.positions[start], logits)
-        except RuntimeError as error:
-            raise damaged(self._path, str(error)) from None
         return self._logits[: len(step.logit_rows)]

@@ -14,6 +14,7 @@ from nibblelm.files import read_json_lines
 from nibblelm.progress import Progress, silent
 from nibblelm.runtime.completion import Stream
 from nibblelm.runtime.model import Model
+from nibblelm.runtime.options import is_whole
 
 DEFAULT_MAX_NEW_TOKENS = 64
 
@@ -21,12 +22,12 @@ DEFAULT_MAX_NEW_TOKENS = 64
 class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One line of a cases file."""
 
-    expected: str | int | tuple[str | int, ...]  # any one of several will do
+    expected: str | int | float | tuple[str | int | float, ...]  # any one of several will do
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
-    id: str | int | None = None
+    id: str | int | float | None = None
     match: Literal["contains", "exact"] = "contains"
-    max_new_tokens: int | None = None
+    max_new_tokens: int | float | None = None
     stop: str | tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -38,7 +39,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def answers(self) -> tuple[str, ...]:
         several = self.expected if isinstance(self.expected, tuple) else (self.expected,)
-        return tuple(map(str, several))
+        return tuple(str(int(answer) if is_whole(answer) else answer) for answer in several)
 
     def accepts(self, reply: str) -> bool:
         reply, answers = _plain(reply), map(_plain, self.answers)
@@ -50,7 +51,7 @@ class Case(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 @dataclass(frozen=True)
 class CaseResult:
     index: int
-    id: str | int | None
+    id: str | float | None
     expected: tuple[str, ...]
     text: str
     finish_reason: str

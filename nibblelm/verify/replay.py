@@ -66,7 +66,7 @@ class Replayer:
         longest = max(len(probe.simulation.ids) for probe in probes)
         context = min(longest + SAMPLE_TOKENS, manifest.max_context)
         self._tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-        self._program = _WatchedProgram(artifact.load_program(threads))
+        self._program = _WatchedProgram(artifact.load_program(threads, verify=False))
         self.model = Model(manifest, self._program, self._tokenizer, threads, context)
 
     def replay(self, probe: Probe) -> ProbeResult:

@@ -217,3 +217,38 @@ def test_a_profile_accounts_for_all_the_time(model):
     assert {"linear_v1", "attention_v1", "sampling", "detokenizing"} < profile.parts.keys()
     assert min(profile.parts.values()) > 0
     assert sum(profile.parts.values()) == pytest.approx(profile.total)
+
+
+def test_only_raw_text_has_a_default_length(tiny_artifact):
+    model, chat = nibblelm.load(tiny_artifact, context=300), [{"role": "user", "content": "Hi"}]
+    assert len(model.generate("Hi", ignore_eos=True).token_ids) == 200
+    answer = model.generate(chat, ignore_eos=True)
+    assert answer.prompt_tokens + len(answer.token_ids) == 300
+    assert model.generate("Hi", regex="~{250}").text == "~" * 250
+
+
+def test_a_whole_float_is_an_integer(tiny_artifact):
+    model, options = nibblelm.load(tiny_artifact), {"max_new_tokens": 8, "seed": 3, "top_k": 5}
+    floats = {name: float(value) for name, value in options.items()}
+    assert (
+        model.generate([1.0, 7.0], **floats).token_ids
+        == model.generate([1, 7], **options).token_ids
+    )
+    for value in (8.5, float("inf"), float("nan"), True):
+        with pytest.raises(nibblelm.OptionError, match="whole number"):
+            model.generate([1], max_new_tokens=value)
+
+
+@pytest.mark.parametrize("as_chat", [False, True])
+def test_a_huge_prompt_is_refused_after_a_look_at_its_start(tiny_artifact, monkeypatch, as_chat):
+    from nibblelm.runtime.tokenizer import HuggingFaceTokenizer
+
+    model, read, encode = nibblelm.load(tiny_artifact), [], HuggingFaceTokenizer.encode
+    monkeypatch.setattr(
+        HuggingFaceTokenizer, "encode", lambda it, text: read.append(len(text)) or encode(it, text)
+    )
+    text = "🦜" * 200_000
+    with pytest.raises(nibblelm.PromptTooLongError, match=r"over [\d,]+ tokens"):
+        model.prompt_ids([{"role": "user", "content": text}] if as_chat else text)
+    assert sum(read) < 5000
+    assert len(model.prompt_ids(" assistant" * 1500)) < model.context  # long, and yet it fits

@@ -200,7 +200,7 @@ def test_a_damaged_tokenizer_is_named(kind):
         (b"a", "A prompt is"),
         ([1000], "not a token id"),
         ([-1], "not a token id"),
-        ([1.0], "not a token id"),
+        ([1.5], "not a token id"),
         ("a\udcff", "UTF-8"),
         ("a" * 600, "601 tokens.*500"),
         ("a" * 100_000, "100,000 characters"),
