@@ -1,6 +1,6 @@
 """What later releases must keep: Python names and arguments, commands and flags, and routes.
 
-interface.txt has a line for each promise. Add lines to it, and never change or remove one.
+interface.txt has a line for each promise. A line changes only with a step in CHANGELOG.md.
 """
 
 import inspect

@@ -13,8 +13,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from nibblelm.cli import torchchat
+from nibblelm.cli import inputs, torchchat
 from nibblelm.cli.flags import UsageError
+from nibblelm.cli.output import notify, show
 from nibblelm.errors import NibbleError
 
 COMMANDS = (
@@ -62,6 +63,7 @@ def _run(argv: Sequence[str]) -> int:
     # SIGTERM unwinds like Ctrl-C, so that a file being written is cleaned up.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        inputs.protect(args)
         args.run(args)
         sys.stdout.flush()
     except UsageError as error:
@@ -74,6 +76,14 @@ def _run(argv: Sequence[str]) -> int:
         return fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
         return fail("out of memory. Try a smaller context, batch or model.")
+    except ImportError as error:  # also how a library fails that finds no memory to load into
+        return fail(f"cannot load {error.name or 'a library'}: {str(error).strip()}")
+    except UnicodeEncodeError as error:
+        return fail(f"{error.object!a} cannot be written in {error.encoding}. Use another name.")
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        return fail(f"unexpected error: {error!r}. PYTHONDEVMODE=1 shows where it arose.")
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     return 0
@@ -114,7 +124,7 @@ class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version
 
-        print(f"nibblelm {version('nibblelm')}")
+        show(f"nibblelm {version('nibblelm')}")
         parser.exit()
 
 
@@ -123,5 +133,5 @@ def fail(message: str) -> int:
         sys.stdout.flush()
     except OSError:  # a closed pipe or a full disk, of which Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    print(f"nibblelm: {message}", file=sys.stderr)
+    notify(f"nibblelm: {message}")
     return 1

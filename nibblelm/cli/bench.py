@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import counter, megabytes, print_json, table
+from nibblelm.cli.output import counter, megabytes, print_json, show, table
 
 USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
@@ -59,4 +59,4 @@ def run(args: Namespace) -> None:
         rows.append((label, rate))
     rows.append(("Peak memory", megabytes(report.peak_memory_bytes)))
     rows.append(("Kernels", f"{report.kernels}, threads: {report.threads}"))
-    print(table(rows))
+    show(table(rows))

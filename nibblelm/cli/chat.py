@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from nibblelm.cli import flags, profile, target
+from nibblelm.cli import flags, inputs, profile, target
 from nibblelm.cli.chat_input import piped_lines, typed_lines
+from nibblelm.cli.output import notify
 from nibblelm.errors import NibbleError
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ EXAMPLES = """\
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--system", metavar="TEXT", help="the system prompt (default: the template's own)")
-    add("--prompt", metavar="TEXT", help="answer this one message and exit")
+    add("--prompt", metavar="TEXT", help="answer this message, with any piped text, and exit")
     add("--amnesia", action="store_true", help="answer each message without the earlier turns")
     add("--trace-cache", action="store_true", help="print the positions that each step writes")
     flags.add_json(parser, "each reply")
@@ -39,21 +40,24 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nibblelm.cli.chat_session import COMMANDS, ChatSession, note
+    from nibblelm.cli.chat_session import COMMANDS, ChatSession
     from nibblelm.runtime.conversation import Conversation
     from nibblelm.runtime.model import core_of
 
     options = flags.sampling_options(args) | flags.template_options(args)
+    prompt = None if args.prompt is None else inputs.with_piped_text(args.prompt)
     model = target.load(args)
     conversation = Conversation(model, args.system, amnesia=args.amnesia, **options)
     session = ChatSession(model, conversation, args.json, lambda: profile.reporting(args, model))
     # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))
     with core_of(model).engine.watch(print_spans) if args.trace_cache else nullcontext():
-        if args.prompt is not None:
-            session.reply(args.prompt)
+        if prompt is not None:
+            session.reply(prompt)
         elif sys.stdin.isatty():
-            note(f"Chatting with {model.manifest.model}. /help lists the commands, /bye leaves.\n")
+            notify(
+                f"Chatting with {model.manifest.model}. /help lists the commands, /bye leaves.\n"
+            )
             converse(session, typed_lines(usage.split()[0] for usage in COMMANDS), is_typed=True)
         elif failures := converse(session, piped_lines(), is_typed=False):
             raise NibbleError(f"{failures:,} of the lines failed, as reported above.")
@@ -71,10 +75,10 @@ def converse(session: ChatSession, lines: Iterable[str], is_typed: bool) -> int:
             if was_interrupted and not is_typed:  # a pipe has no prompt at which to leave
                 raise
             was_interrupted = True
-            print("Interrupted.", file=sys.stderr)
+            notify("Interrupted.")
         except NibbleError as error:
             failures += 1
-            print(f"nibblelm: {error}", file=sys.stderr)
+            notify(f"nibblelm: {error}")
         if session.has_ended:
             break
     return failures
@@ -83,4 +87,4 @@ def converse(session: ChatSession, lines: Iterable[str], is_typed: bool) -> int:
 def print_spans(spans: list[Span]) -> None:
     for reused, start, end in spans:
         found = f"0-{reused - 1}" if reused else "none"
-        print(f"[cache: reused {found}, wrote {start}-{end - 1}]", file=sys.stderr)
+        notify(f"[cache: reused {found}, wrote {start}-{end - 1}]")

@@ -4,6 +4,8 @@ import io
 import sys
 from collections.abc import Iterable, Iterator
 
+from nibblelm.cli.output import notify
+
 
 def piped_lines() -> Iterator[str]:
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -40,7 +42,7 @@ def typed_lines(commands: Iterable[str]) -> Iterator[str]:
             return
         except KeyboardInterrupt:
             if not editor.default_buffer.text:
-                print("Use /bye or Ctrl-D to leave.", file=sys.stderr)
+                notify("Use /bye or Ctrl-D to leave.")
             continue
         yield line
-        print(file=sys.stderr)
+        notify()

@@ -2,13 +2,12 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
-from nibblelm.cli.output import megabytes, print_json, table
+from nibblelm.cli.output import megabytes, notify, print_json, show, table
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.completion import Completion, Part
 from nibblelm.runtime.conversation import Conversation
@@ -51,6 +50,10 @@ class ChatSession:
                 self._run_command(command[1].lower(), command[2])
             except OSError as error:  # a full disk or a mistyped name must not end the chat
                 raise NibbleError(f"{command[2]}: {error.strerror}") from None
+            except UnicodeEncodeError as error:
+                raise NibbleError(
+                    f"{command[2]!a} cannot be written in {error.encoding}."
+                ) from None
         elif line.strip():
             self.reply(line)
 
@@ -68,19 +71,19 @@ class ChatSession:
             print_json(asdict(done))
         if done.finish_reason == "length":
             is_full = done.prompt_tokens + len(done.token_ids) == self._model.context
-            note(f"The reply was cut short by {'--context' if is_full else '--max-new-tokens'}.")
+            notify(f"The reply was cut short by {'--context' if is_full else '--max-new-tokens'}.")
 
     def _print_part(self, part: Part) -> None:
         if self._as_json:
             return
         if part.is_reasoning != self._is_reasoning:
             self._is_reasoning = part.is_reasoning
-            note("Thinking:" if part.is_reasoning else "\n")
-        print(part.text, end="", flush=True, file=sys.stderr if part.is_reasoning else sys.stdout)
+            notify("Thinking:" if part.is_reasoning else "\n")
+        (notify if part.is_reasoning else show)(part.text, end="")
 
     def _end_line(self) -> None:
         if not self._as_json:
-            print(flush=True)
+            show()
 
     def _run_command(self, name: str, argument: str | None) -> None:
         conversation = self._conversation
@@ -89,22 +92,22 @@ class ChatSession:
                 self.has_ended = True
             case "/undo", None:
                 self._last = None
-                note("Took back the last turn." if conversation.undo() else "Nothing to undo.")
+                notify("Took back the last turn." if conversation.undo() else "Nothing to undo.")
             case "/reset", None:
                 self._last = None
                 conversation.reset()
-                note("Started afresh.")
+                notify("Started afresh.")
             case "/save", str(file):
                 save_transcript(conversation.transcript, path := _path(file))
-                note(f"Saved {_turns(len(conversation.transcript.turns))} to {path}.")
+                notify(f"Saved {_turns(len(conversation.transcript.turns))} to {path}.")
             case "/load", str(file):
                 conversation.restore(load_transcript(path := _path(file)))
                 self._last = None
-                note(f"Loaded {_turns(len(conversation.transcript.turns))} from {path}.")
+                notify(f"Loaded {_turns(len(conversation.transcript.turns))} from {path}.")
             case "/stats", None:
-                note(table(self._figures()))
+                notify(table(self._figures()))
             case "/help", None:
-                note(table((COMMANDS | KEYS).items()))
+                notify(table((COMMANDS | KEYS).items()))
             case _:
                 usage = next((usage for usage in COMMANDS if usage.split()[0] == name), None)
                 problem = f"Usage: {usage}." if usage else f"{name} is not a command; see /help."
@@ -129,12 +132,8 @@ class ChatSession:
         return [*rows, ("Peak memory", megabytes(speed.peak_memory()))]
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def _report_drop(count: int) -> None:
-    note(f"The context is full: dropped the oldest {_turns(count)}. The system prompt stays.")
+    notify(f"The context is full: dropped the oldest {_turns(count)}. The system prompt stays.")
 
 
 def _turns(count: int) -> str:

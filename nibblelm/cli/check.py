@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import counter, print_json, table
+from nibblelm.cli.output import counter, print_json, show, table
 from nibblelm.errors import NibbleError
 
 USAGE = "ARTIFACT [options]"
@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
         ]
         if report.kernels:
             rows.append(("Kernels", report.kernels))
-        print(table(rows))
+        show(table(rows))
     if failures := report.failures:
         findings = "".join(f"  {verdict.name}: {verdict.finding}\n" for verdict in failures)
         # Verdicts run from causes to symptoms, so the first one's remedy is the one to try.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import print_json, progress_bars, table
+from nibblelm.cli.output import print_json, progress_bars, show, table
 from nibblelm.errors import NibbleError
-from nibblelm.extras import require_extra
+from nibblelm.extras import import_extra, require_extra
 
 if TYPE_CHECKING:
     from nibblelm.verify.cases import CasesScore
@@ -47,17 +47,35 @@ def share(text: str) -> float:
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("on a text").add_argument
-    add("--text", type=Path, metavar="FILE", help="measure perplexity on this text")
+    add(
+        "--text",
+        type=Path,
+        action=flags.Once,
+        metavar="FILE",
+        help="measure perplexity on this text",
+    )
     add("--reference", metavar="MODEL", help="and KL and top-1 agreement with this float model")
     add("--chunks", type=flags.positive, metavar="N", help="score at most N chunks (default: 8)")
     add("--chunk-size", type=flags.positive, metavar="N", help="tokens a chunk (default: 512)")
     add("--max-kl", type=flags.nats, metavar="KL", help="fail if the KL is above this")
     add = parser.add_argument_group("on cases").add_argument
-    add("--cases", type=Path, metavar="FILE", help="JSON Lines of prompts and expected answers")
+    add(
+        "--cases",
+        type=Path,
+        action=flags.Once,
+        metavar="FILE",
+        help="JSON Lines of prompts and expected answers",
+    )
     add("--max-new-tokens", type=flags.positive, metavar="N", help="a reply's most (default: 64)")
     add("--min-match", type=share, metavar="SHARE", help="fail if a smaller share of cases match")
     add = parser.add_argument_group("on lm-eval's tasks").add_argument
-    add("--tasks", nargs="+", metavar="TASK", help="names or YAML files; needs the `tasks` extra")
+    add(
+        "--tasks",
+        nargs="+",
+        action="extend",
+        metavar="TASK",
+        help="names or YAML files; needs the `tasks` extra",
+    )
     add("--limit", type=flags.positive, metavar="N", help="documents a task (default: all)")
     flags.add_json(parser, "all results")
     target.add_arguments(parser)
@@ -114,7 +132,7 @@ def run(args: Namespace) -> None:
         )
     else:
         rows = [*text_rows(on_text), *case_rows(on_cases), *task_rows(on_tasks)]
-        print(table(rows), flush=True)
+        show(table(rows))
     if failures:
         raise NibbleError(" ".join(failures))
 
@@ -126,7 +144,7 @@ def check_usage(args: Namespace) -> None:
         if getattr(args, name) is not None and getattr(args, needed) is None:
             raise flags.UsageError(f"--{name.replace('_', '-')} needs --{needed}")
     if args.reference is not None:
-        require_extra("--reference", "export", "torch", "safetensors")
+        import_extra("--reference", "export", "torch", "safetensors")
     if args.tasks is not None:
         require_extra("--tasks", "tasks", "lm_eval")
 

@@ -1,12 +1,11 @@
 """Quantize a model and write it as one self-contained file."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
 
 from nibblelm.cli import flags
-from nibblelm.cli.output import progress_bars, table
+from nibblelm.cli.output import notify, progress_bars, table
 from nibblelm.extras import EXPORTER, require_extra
 
 USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
@@ -62,7 +61,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_device(parser, "to calibrate")
 
     add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
-    add("--probes", type=Path, metavar="FILE", help="your own texts, stored for `nibblelm check`")
+    add(
+        "--probes",
+        type=Path,
+        action=flags.Once,
+        metavar="FILE",
+        help="your own texts, stored for `nibblelm check`",
+    )
     add("--max-kl", type=flags.nats, metavar="KL", help="the most that it may differ from float")
     add("--no-check", dest="check", action="store_false", help="write the file unchecked")
     flags.add_source(parser)
@@ -100,9 +105,9 @@ def run(args: Namespace) -> None:
             warn=cautions.append,
         )
     verdict = ("Check", "passed" if args.check else "skipped; `nibblelm check` runs it")
-    print(f"\n{table([*summary(output, manifest), verdict])}", file=sys.stderr)
+    notify(f"\n{table([*summary(output, manifest), verdict])}")
     for caution in cautions:
-        print(f"\nWarning: {caution}", file=sys.stderr)
+        notify(f"\nWarning: {caution}")
 
 
 def prepare_to_export(what: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,17 @@ if TYPE_CHECKING:
 
 class UsageError(Exception):
     """Flags that parse one by one but make no sense together."""
+
+
+class Once(Action):
+    """For a flag whose values one might expect to add up. argparse would keep only the last."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if getattr(args, self.dest) not in (None, value):
+            raise ArgumentError(self, "was given twice, and only one can be used")
+        setattr(args, self.dest, value)
 
 
 def count(text: str) -> int:
@@ -48,7 +59,7 @@ def add_source(parser: ArgumentParser, description: str | None = None) -> None:
     add("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
     add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
-    add("--lora", type=Path, metavar="FOLDER", help="a PEFT adapter to merge into the model")
+    add("--lora", type=Path, action=Once, metavar="FOLDER", help="a PEFT adapter to merge")
     add_login(group)
     add_model_directory(group)
 
@@ -105,13 +116,15 @@ def add_threads(parser: ArgumentParser) -> None:
     )
 
 
-def json_object(text: str) -> Any:
+def read_schema(text: str) -> Any:
     from nibblelm.files import read_text
 
     try:
         return json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
     except (NibbleError, OSError, ValueError, RecursionError) as error:
-        raise ArgumentTypeError(f"must be a JSON object, inline or in a file: {error}") from None
+        raise UsageError(
+            f"argument --json-schema: must be a JSON object, inline or in a file: {error}"
+        ) from None
 
 
 SAMPLING: dict[str, dict[str, Any]] = {
@@ -123,12 +136,8 @@ SAMPLING: dict[str, dict[str, Any]] = {
     "repetition_penalty": {"type": float, "metavar": "R", "help": "above 1 discourages repeats"},
     "seed": {"type": count, "metavar": "N", "help": "make the text repeatable"},
     "stop": {"action": "append", "metavar": "TEXT", "help": "end before TEXT; may be repeated"},
-    "json_schema": {
-        "type": json_object,
-        "metavar": "JSON",
-        "help": "a schema, or its file, to obey",
-    },
-    "regex": {"metavar": "PATTERN", "help": "write only text that matches it as a whole"},
+    "json_schema": {"action": Once, "metavar": "JSON", "help": "a schema, or its file, to obey"},
+    "regex": {"action": Once, "metavar": "PATTERN", "help": "write only text that matches it all"},
 }
 
 
@@ -145,6 +154,10 @@ def sampling_options(args: Namespace) -> dict[str, Any]:
     from nibblelm.runtime.options import Options
 
     options = {name: value for name in SAMPLING if (value := getattr(args, name)) is not None}
+    if args.json_schema is not None:
+        options["json_schema"] = read_schema(args.json_schema)
+        if options["json_schema"] is None:
+            raise UsageError("argument --json-schema: must be a JSON object, not null")
     try:
         Options(**options)
     except NibbleError as error:

@@ -7,8 +7,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from nibblelm.cli import flags, profile, target
-from nibblelm.cli.output import megabytes, print_json, table
+from nibblelm.cli import flags, inputs, profile, target
+from nibblelm.cli.output import megabytes, notify, print_json, show, table
 
 if TYPE_CHECKING:
     from nibblelm.runtime.completion import Completion
@@ -20,24 +20,30 @@ EXAMPLES = """\
   nibblelm generate smol.pte --prompt "1, 2, 3," --temperature 0 --stop " 10"
   nibblelm generate smol.pte --num-samples 3 --seed 0 --json
 """
+DEFAULT_PROMPT = "Hello, my name is"
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompt", default="Hello, my name is", metavar="TEXT", help="default: %(default)r")
+    add("--prompt", metavar="TEXT", help=f"piped text follows it (default: {DEFAULT_PROMPT!r})")
     add("--num-samples", type=flags.positive, default=1, metavar="N", help="continue it N times")
     flags.add_json(parser, "each completion")
-    flags.add_sampling(parser, max_new_tokens=200, temperature=0.8, top_k=200)
+    flags.add_sampling(parser, temperature=0.8, top_k=200)
     profile.add_flag(parser)
     target.add_arguments(parser)
 
 
 def run(args: Namespace) -> None:
     options = flags.sampling_options(args)
+    prompt = inputs.with_piped_text(args.prompt)
+    args.prompt = DEFAULT_PROMPT if prompt is None else prompt
     model = target.load(args)
     with profile.reporting(args, model):
         completions = [print_sample(model, args, options, n) for n in range(args.num_samples)]
-    print(f"\n{table(figures(model, completions))}", file=sys.stderr)
+    notify(f"\n{table(figures(model, completions))}")
+    is_cut = any(done.finish_reason == "length" for done in completions)
+    if is_cut and options.keys() & {"json_schema", "regex"}:
+        notify("The text was cut short of a match by --max-new-tokens or --context.")
 
 
 def print_sample(model: Model, args: Namespace, options: dict[str, Any], number: int) -> Completion:
@@ -55,12 +61,12 @@ def print_sample(model: Model, args: Namespace, options: dict[str, Any], number:
 def print_stream(model: Model, prompt: str, options: dict[str, Any]) -> Completion:
     stream = model.stream(prompt, **options)
     if sys.stdout.isatty():
-        print(prompt, end="", flush=True)
+        show(prompt, end="")
     try:
         for piece, is_reasoning in stream.parts():
-            print(piece, end="", flush=True, file=sys.stderr if is_reasoning else sys.stdout)
+            (notify if is_reasoning else show)(piece, end="")
     finally:
-        print(flush=True)
+        show()
     return stream.completion
 
 

@@ -4,7 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags, target
-from nibblelm.cli.output import print_json, table
+from nibblelm.cli.output import print_json, show, table
 
 USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
@@ -40,4 +40,4 @@ def run(args: Namespace) -> None:
         ("Chat template", "yes" if text.chat_template else "none"),
         ("Format", f"{manifest.format_version}, written by {manifest.exported_by}"),
     ]
-    print(table(rows))
+    show(table(rows))

@@ -1,16 +1,35 @@
-"""The forms that output takes: aligned rows, JSON lines and progress bars."""
+"""The forms that output takes. All text is printed here, so none can take over a terminal."""
 
 import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from nibblelm.progress import Progress
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
+_ON_TERMINAL = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
+
+
+def show(text: str = "", end: str = "\n") -> None:
+    """Print a result. A pipe gets it as it is, and a terminal with its controls spelt out."""
+    _write(sys.stdout, text + end)
+
+
+def notify(text: str = "", end: str = "\n") -> None:
+    """As `show`, for all that is not a result."""
+    _write(sys.stderr, text + end)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.write(text.translate(_ON_TERMINAL) if stream.isatty() else text)
+    stream.flush()
 
 
 def table(rows: Iterable[tuple[str, str]]) -> str:
     """Labels and values in two columns. Plain text, so it reads the same in a log."""
-    rows = list(rows)
+    rows = [(label.translate(_CONTROLS), value.translate(_CONTROLS)) for label, value in rows]
     width = max(len(label) for label, _ in rows)
     return "\n".join(f"{label:<{width}}  {value}" for label, value in rows)
 
@@ -20,7 +39,7 @@ def megabytes(size: int) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value), flush=True)
+    show(json.dumps(value))
 
 
 @contextmanager
@@ -74,4 +93,4 @@ def counter(steps: int, description: str, /) -> Iterator[int]:
 
 def _overwrite_line(text: str) -> None:
     if sys.stderr.isatty():
-        print(f"{text:<40}", end="\r", file=sys.stderr, flush=True)
+        sys.stderr.write(f"{text:<40}\r")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from nibblelm.cli.output import table
+from nibblelm.cli.output import notify, table
 
 if TYPE_CHECKING:
     from nibblelm.runtime.model import Model
@@ -32,7 +31,7 @@ def reporting(args: Namespace, model: Model) -> Iterator[None]:
     with measuring(core_of(model).engine) as profile:
         yield
     if profile.tokens:
-        print(f"\n{table(rows(profile))}", file=sys.stderr)
+        notify(f"\n{table(rows(profile))}")
 
 
 def rows(profile: Profile) -> Iterator[tuple[str, str]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import sys
 from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
@@ -13,16 +12,16 @@ from typing import TYPE_CHECKING
 import nibblelm
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
-from nibblelm.cli.output import progress_bars
+from nibblelm.cli.output import notify, progress_bars
 from nibblelm.errors import NibbleError
-from nibblelm.extras import require_extra
+from nibblelm.extras import import_extra
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
 if TYPE_CHECKING:
     from nibblelm.runtime.model import Model
 
-EXPORT_FLAGS = ("quantize", "dtype", "calibrate", "lora")
+EXPORT_FLAGS = ("quantize", "dtype", "calibrate")
 
 
 def add_arguments(parser: ArgumentParser) -> Action:
@@ -89,6 +88,11 @@ def resolve(args: Namespace) -> Path:
             f"--device {args.device} cannot run {name}, since an exported file's kernels are for "
             "the CPU. Leave it out, or name the MODEL and add --eager"
         )
+    if args.lora and not getattr(args, "reference", None):
+        raise flags.UsageError(
+            f"--lora cannot be added to {name}, which is already exported. Name the MODEL in its "
+            "place, or merge the adapter with `nibblelm export MODEL --lora FOLDER`"
+        )
     for flag in EXPORT_FLAGS:
         if getattr(args, flag) is not None:
             notify(f"--{flag} has no effect on {name}, which is already exported.")
@@ -99,29 +103,32 @@ def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
     if not name.startswith(names.HUB_PREFIX):
         return Path(name)
 
-    from nibblelm.runtime.artifact import may_hold_code
+    from nibblelm.runtime.artifact import Artifact, may_hold_code
     from nibblelm.store.downloads import download_artifact, find_download
 
     origin = names.hub_artifact(name)
-    if to_run and may_hold_code(name):
+
+    def needs_trust(reason: str) -> NibbleError:
         quoted = shlex.quote(name)
-        raise NibbleError(
-            f"{name} holds native code, which could do anything that you can. If you trust "
+        return NibbleError(
+            f"{name} {reason}, which could do anything that you can. If you trust "
             f"{origin.repo_id}, download it and run it by its path:\n"
             f"  nibblelm download {quoted}\n  nibblelm where {quoted}"
         )
+
+    if to_run and may_hold_code(name):
+        raise needs_trust("holds native code")
     source = ModelSource(hf_token=args.hf_token, model_directory=args.model_directory)
-    return find_download(origin, args.model_directory) or download_artifact(origin, source)
-
-
-def notify(message: str) -> None:
-    print(message, file=sys.stderr)
+    path = find_download(origin, args.model_directory) or download_artifact(origin, source)
+    if to_run and Artifact.open(path).manifest.backend == "xnnpack":
+        raise needs_trust("holds XNNPACK graphs that are run unchecked, and so may hide code")
+    return path
 
 
 def check_device(args: Namespace) -> None:
     """Refuse an absent GPU before anything is downloaded."""
     if flags.names_gpu(args):
-        require_extra(f"--device {args.device}", "export", "torch")
+        import_extra(f"--device {args.device}", "export", "torch")
 
         from nibblelm.models.device import choose_device
 
@@ -147,7 +154,7 @@ def _eager_loader(args: Namespace) -> Callable[..., Model]:
                 f"--{flag} is for exported files. Leave out either it or --eager"
             )
     source = flags.model_source(args)
-    require_extra("--eager", "export", "torch", "safetensors")
+    import_extra("--eager", "export", "torch", "safetensors")
 
     from nibblelm.models.eager import load_eager
     from nibblelm.quant.recipe import parse_recipe

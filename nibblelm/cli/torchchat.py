@@ -1,11 +1,12 @@
 """The commands and flags of torchchat that we lack, each answered with what to use in its place."""
 
-import sys
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, Namespace
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+from nibblelm.cli.output import notify
 
 REFUSED = {
     "--gui": "run `nibblelm server`, and open the address that it prints",
@@ -49,7 +50,7 @@ class _Report(Action):
     def __call__(
         self, parser: ArgumentParser, args: Namespace, values: Any, flag: str | None = None
     ) -> None:
-        print(f"{flag} has no effect: {self.const}.", file=sys.stderr)
+        notify(f"{flag} has no effect: {self.const}.")
 
 
 def add_flags(parser: ArgumentParser, argv: Sequence[str]) -> None:

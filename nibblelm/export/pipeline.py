@@ -16,7 +16,7 @@ from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
-from nibblelm.files import replacing, work_folder
+from nibblelm.files import refuse_overwriting, replacing, work_folder
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.device import choose_device
 from nibblelm.models.opening import open_checkpoint
@@ -72,7 +72,12 @@ def export_model(
     ):
         checkpoint = open_checkpoint(source)
         context = _default_context(checkpoint, target, max_seq_length)
-        for path, content in target.side_files(output, checkpoint, context, warn).items():
+        side_files = target.side_files(output, checkpoint, context, warn)
+        named = (
+            Path(it) for it in (quantize, calibrate, probes) if isinstance(it, str | os.PathLike)
+        )
+        refuse_overwriting([output, *side_files], [*checkpoint.files, *named])
+        for path, content in side_files.items():
             side_drafts.enter_context(replacing(path)).write_bytes(content)
         quantized = quantize_model(
             checkpoint,

@@ -14,7 +14,7 @@ class Outcome(NamedTuple):
 
     def assert_refused(self, *causes, status=1):
         assert (self.status, self.out) == (status, "")
-        assert "Traceback" not in self.err
+        assert "Traceback" not in self.err and "unexpected error" not in self.err
         message = self.err.splitlines()[-1] if status == 2 else self.err
         for cause in causes:
             assert str(cause) in message
