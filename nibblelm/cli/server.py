@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nibblelm.cli import flags, target
+from nibblelm.cli.output import notify
 from nibblelm.extras import require_extra
 from nibblelm.server.settings import Settings
 
@@ -92,7 +93,7 @@ class _Log(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):  # a closed stderr must not end the engine's thread
-            target.notify(self.format(record))
+            notify(self.format(record))
 
 
 def run(args: Namespace) -> None:
@@ -127,9 +128,9 @@ def run(args: Namespace) -> None:
             model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
         if settings.api_key is None and not (args.no_api_key or is_local(listener)):
             settings = replace(settings, api_key=f"sk-{secrets.token_hex(24)}")
-            target.notify(f"Clients must send this API key: {settings.api_key}")
+            notify(f"Clients must send this API key: {settings.api_key}")
         address, number = listener.getsockname()[:2]
         url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
         banner = f"Serving {model.manifest.model} at {url} (the API is under /v1). Ctrl-C stops it."
         logging.basicConfig(format="%(message)s", handlers=[_Log()], force=True)
-        serve(model, listener, settings, on_ready=lambda: target.notify(banner))
+        serve(model, listener, settings, on_ready=lambda: notify(banner))

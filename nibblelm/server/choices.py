@@ -83,6 +83,7 @@ class TextChoice:
     def __init__(self, token_bytes: TokenBytes) -> None:
         self._token_bytes = token_bytes
         self._offsets = [0]  # where each token starts, in characters, and where the last ends
+        self._first_token = b""  # kept until the text begins
 
     def chunks(self, update: Update) -> Iterator[Json]:
         text = "".join(part.text for part in update.parts if not part.is_reasoning)
@@ -91,8 +92,13 @@ class TextChoice:
         if update.logprobs:
             for entry in update.logprobs:
                 data = self._token_bytes(entry.token_id)
+                if len(self._offsets) == 1:
+                    self._first_token = data
                 first_bytes = sum(byte & 0xC0 != 0x80 for byte in data)  # of UTF-8 characters
                 self._offsets.append(self._offsets[-1] + first_bytes)
+            if text and self._first_token.startswith(b" ") and not text.startswith(" "):
+                self._offsets[1:] = [at - 1 for at in self._offsets[1:]]  # the space was dropped
+            self._first_token = b"" if text else self._first_token
             logprobs = self._logprobs(update.logprobs)
         if text or thought or logprobs or done:
             chunk = _chunk(text=text, logprobs=logprobs, finish_reason=done and done.finish_reason)

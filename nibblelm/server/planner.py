@@ -94,7 +94,8 @@ class Planner:
         if functions := callable_functions(request):
             arguments["tools"] = [template_tool(tool) for tool in request.tools]
             if (schema := options.get("json_schema")) is not None:
-                self._core.make_reply([0], {"json_schema": schema})  # or `tools` gets the blame
+                # Tried alone first, or `tools` would get the blame for it.
+                self._core.make_replies([0], {"json_schema": schema}, 1, CacheScope(request.salt))
             if grammar := call_grammar(request, schema):
                 options = _constrained(options, grammar=grammar)
         self._check_names(messages, arguments)

@@ -6,6 +6,7 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
+from nibblelm.runtime.cache import CacheScope
 from nibblelm.runtime.drafters import LookupDrafter, ModelDrafter, NgramIndex
 from nibblelm.runtime.engine import Engine
 from nibblelm.runtime.options import Options
@@ -29,6 +30,19 @@ def wrong_where(is_wrong):
 def drafting(logits=logits_after, context=1000, vocab_size=VOCAB):
     engine = Engine(FakeProgram(logits=logits), context)
     return Speculator(ModelDrafter(engine, context, vocab_size, cost=0.1))
+
+
+def test_a_servers_draft_model_keeps_to_the_scope_and_catches_up_a_chunk_at_a_time():
+    program = FakeProgram()
+    drafter = ModelDrafter(Engine(program, 64), 64, VOCAB, cost=0.1)
+
+    def calls_until_a_draft(salt):
+        request = greedy([1] * 22, 4)
+        request.cache_scope = CacheScope(salt)
+        return next(calls for calls in count(1) if drafter.guess({request: 1})[request])
+
+    assert [calls_until_a_draft(salt) for salt in (b"a", b"a", b"b")] == [3, 1, 3]
+    assert program.steps == [8, 8, 6, 2, 8, 8, 6]
 
 
 def test_lookup_agrees_with_a_search_of_the_whole_list():

@@ -174,5 +174,5 @@ def test_text_completions_stream_with_logprobs(client):
     for token, offset, top in zip(
         scores.tokens, scores.text_offset, scores.top_logprobs, strict=True
     ):
-        assert whole.text.startswith(token, offset)
+        assert whole.text.startswith(token if offset else token.lstrip(), offset)
         assert token in top and len(top) in (2, 3)
