@@ -1,60 +1,106 @@
 """Keeping a reply within a JSON schema, a regular expression or a grammar, through llguidance."""
 
-import json
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from functools import lru_cache, partial
+from typing import TypeVar
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from nibblelm.errors import OptionError
+from nibblelm.errors import NibbleError, OptionError
+from nibblelm.runtime import grammar_trial
+from nibblelm.runtime.deep_calls import call_in_thread
+from nibblelm.runtime.grammar import JSON_LAYOUT, MAX_GRAMMAR_CHARACTERS, source_of, spaced_grammar
+from nibblelm.runtime.host import native_section
+from nibblelm.runtime.matchers import CompiledGrammar, MatcherPool, TokenSet, Vocabulary
 from nibblelm.runtime.options import Options
-from nibblelm.runtime.reasoning import CLOSE
-from nibblelm.runtime.tokenizer import Detokenizer, Tokenizer
+from nibblelm.runtime.reasoning import CLOSE, OPEN, Phase
+from nibblelm.runtime.tokenizer import CALL_CLOSE, CALL_OPEN, Tokenizer
+
+__all__ = ["JSON_LAYOUT", "MAX_GRAMMAR_CHARACTERS", "Constraint", "ConstraintCompiler"]
 
 T = TypeVar("T")
 
-MAX_GRAMMAR_CHARACTERS = 100_000
-# Given a free choice of spaces, a small model may write nothing else.
-JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-# llguidance compiles by recursion, and an overflow would end the process. The deepest grammars
-# need about 600 bytes of stack for each character. What is not touched costs no memory.
-_BASE_STACK_BYTES, _STACK_BYTES_PER_CHARACTER = 8 << 20, 2048
-_stack_size_lock = threading.Lock()
+MAX_GAP_TOKENS = 4  # of whitespace after a thought, or a small model may write nothing else
+_CACHED_GRAMMARS = 8
+# llguidance compiles by recursion, so it gets more than its trial had. Untouched stack is free.
+_STACK_BYTES = grammar_trial.MAX_STACK_BYTES + (16 << 20)
 
 
 class Constraint:
+    """What the replies to one prompt may write, given how their text will be read."""
+
+    def __init__(
+        self,
+        grammar: CompiledGrammar,
+        vocabulary: Vocabulary,
+        pool: MatcherPool,
+        phase: Phase,
+        drops_space: bool,
+        continues_text: bool,
+    ) -> None:
+        self.grammar, self.vocabulary, self.pool = grammar, vocabulary, pool
+        first = grammar.first_tokens
+        # The text must be all that matched, unless a grammar lets it open with a thought.
+        may_open_thought = (first & (vocabulary.starts_tag | vocabulary.starts_blank)).any()
+        if phase is Phase.START and not (grammar.option == "grammar" and may_open_thought):
+            # After "Answer:" a model says " yes". If no match has that space, the reader drops it.
+            has_gap = continues_text and not (first & vocabulary.starts_blank).any()
+            phase = Phase.GAP if has_gap else Phase.ANSWER
+        self.phase = phase  # the one that a reply's reader must start in
+        self.drops_space = drops_space or phase in (Phase.THOUGHT, Phase.GAP)
+        if self.drops_space:
+            first = np.where(vocabulary.spaced, grammar.spaced_first_tokens, first)
+        if phase is Phase.THOUGHT:
+            first &= ~(vocabulary.blank | vocabulary.indented)
+            if not first.any():
+                raise grammar.refusal("whitespace at its start is dropped after a thought.")
+        self.first_tokens: TokenSet = first
+
+    def masker(self, prompt_tokens: int) -> Callable[[NDArray[np.float32], list[int]], None]:
+        return _Masker(self, prompt_tokens).mask
+
+
+class _Masker:
     """Masks one sequence's logits. Like a sampler, it may be asked twice about one position."""
 
-    def __init__(self, matcher: LLMatcher, prompt_tokens: int, thought: Detokenizer | None) -> None:
-        self._matcher = matcher
+    def __init__(self, constraint: Constraint, prompt_tokens: int) -> None:
+        self._constraint = constraint
         self._start = prompt_tokens  # where the constrained text begins, as far as is known
-        self._consumed: int | None = prompt_tokens  # None while the matcher is being changed
-        self._thought = thought  # reads a thought that the prompt has opened, which is left free
-        self._thought_end = ""
+        has_thought = constraint.phase is Phase.THOUGHT
+        self._thought_end = b"" if has_thought else None  # its last bytes, while it is open
+        self._gap_left = MAX_GAP_TOKENS if has_thought else 0
 
     def mask(self, logits: NDArray[np.float32], tokens: list[int]) -> None:
-        while self._thought is not None:
-            if self._start == len(tokens):
-                return
-            text = self._thought_end + self._thought.push(tokens[self._start])
-            self._thought = None if CLOSE in text else self._thought
-            self._thought_end, self._start, self._consumed = text[-16:], self._start + 1, None
+        constraint, vocabulary = self._constraint, self._constraint.vocabulary
+        self._skip_thought_and_gap(tokens)
+        if self._thought_end is not None:
+            for tag_start, overrunning in vocabulary.overrunning.items():
+                if self._thought_end.endswith(tag_start):
+                    logits[overrunning] = -np.inf  # what they add after the tag would be unchecked
+            return
+        if written := tokens[self._start :]:
+            if not (constraint.drops_space and vocabulary.spaced[written[0]]):
+                written.insert(0, vocabulary.space)
+            allowed = constraint.pool.next_tokens(self, constraint.grammar, written)
+        elif self._gap_left:
+            allowed = constraint.first_tokens | vocabulary.blank
+        else:
+            allowed = constraint.first_tokens
+        np.putmask(logits, ~allowed, -np.inf)
 
-        consumed, self._consumed = self._consumed, None
-        if consumed is None:
-            self._matcher.reset()
-        self._matcher.consume_tokens(tokens[consumed or self._start :])
-        self._consumed = len(tokens)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise OptionError(f"The constraint could not be followed: {_cause(self._matcher)}")
-        forbidden = np.unpackbits(~bits, count=len(logits), bitorder="little").view(np.bool_)
-        np.putmask(logits, forbidden, -np.inf)
+    def _skip_thought_and_gap(self, tokens: list[int]) -> None:
+        vocabulary, close = self._constraint.vocabulary, CLOSE.encode()
+        while self._start < len(tokens):
+            token = tokens[self._start]
+            if self._thought_end is not None:
+                text = self._thought_end + vocabulary.pieces[token]
+                end = None if close in text else text[-len(close) :]
+                self._thought_end, self._start = end, self._start + 1
+            elif self._gap_left and vocabulary.blank[token]:
+                self._gap_left, self._start = self._gap_left - 1, self._start + 1
+            else:
+                return
 
 
 class ConstraintCompiler:
@@ -63,88 +109,63 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...]) -> None:
         if not stop_ids:
             raise OptionError("This model has no stop token to end a constrained reply with.")
-        self._tokenizer = tokenizer
-        vocabulary = TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, stop_ids))
-        self._index = LLTokenizer(vocabulary, eos_token=list(stop_ids))
+        pieces = [tokenizer.token_bytes(token) for token in range(vocab_size)]
+        for tag in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE):  # control tokens that a reply shows
+            if tokenizer.control_ids.get(tag, vocab_size) < vocab_size:
+                pieces[tokenizer.control_ids[tag]] = tag.encode()
+        self._adds_first_space = tokenizer.adds_first_space
+        self._vocabulary = _off_thread(lambda: Vocabulary(pieces, stop_ids))
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._vocabulary))
+        self._pool = MatcherPool()
 
-    def compile(self, options: Options, prompt_tokens: int, in_thought: bool) -> Constraint:
-        name = options.constraint
+    def compile(
+        self, options: Options, phase: Phase, starts_text: bool, cache_scope: Hashable = None
+    ) -> Constraint:
+        """Scopes share no compilations, or a quick answer would tell what another had asked."""
+
+        def grammar_or_refusal() -> CompiledGrammar | str:
+            try:
+                return self._compiled(options.constraint, source_of(options), cache_scope)
+            except (TypeError, ValueError, RecursionError) as error:
+                return f"{options.constraint} cannot be used: {error}"
+
+        grammar = _off_thread(grammar_or_refusal)
+        if isinstance(grammar, str):
+            raise OptionError(grammar)
+        drops_space = starts_text and self._adds_first_space
+        return Constraint(
+            grammar, self._vocabulary, self._pool, phase, drops_space, not starts_text
+        )
+
+
+def _compile(
+    vocabulary: Vocabulary, option: str, source: str, _cache_scope: Hashable
+) -> CompiledGrammar | str:
+    """A refusal is returned, so that it is cached too: it may have taken seconds."""
+    grammar = spaced_grammar(option, source)
+    if not grammar_trial.fits_limits(grammar, len(vocabulary.pieces)):
+        return (
+            f"{option} cannot be used: compiling it is over the limit of "
+            f"{grammar_trial.MAX_SECONDS} seconds or {grammar_trial.MAX_HEAP_BYTES >> 20} MiB. "
+            "Use fewer optional parts in a row, and fewer nested alternatives."
+        )
+    try:
+        with native_section():
+            return CompiledGrammar(option, grammar, vocabulary)
+    except OptionError as error:
+        return str(error)
+
+
+def _off_thread(function: Callable[[], T]) -> T:
+    def explained() -> T:
         try:
-            source = _source(options)
-            stack_bytes = _BASE_STACK_BYTES + _STACK_BYTES_PER_CHARACTER * len(source)
-            matcher = _with_stack(stack_bytes, lambda: self._matcher(_grammar(options, source)))
-        except (TypeError, ValueError, RecursionError) as error:
-            raise OptionError(f"{name} cannot be used: {error}") from None
-        if matcher.is_error():
-            raise OptionError(f"{name} cannot be used: {_cause(matcher)}")
-        thought = Detokenizer(self._tokenizer, starts_text=False) if in_thought else None
-        return Constraint(matcher, prompt_tokens, thought)
+            return function()
+        except MemoryError:
+            raise NibbleError("There is not enough memory to compile the constraint.") from None
+        except OSError as error:
+            raise NibbleError(
+                f"The process that tries out a constraint cannot be started ({error}). Check that "
+                "the system has memory and processes to spare, and that sys.executable is Python."
+            ) from None
 
-    def _matcher(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._index, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # fails if no text can even begin
-        return matcher
-
-
-def _with_stack(size: int, function: Callable[[], T]) -> T:
-    """Not through an executor, which refuses work once the main thread has ended."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:  # a panic in Rust is no Exception
-            outcome.set_exception(error)
-
-    with _stack_size_lock:  # the size is a setting of the process, read as a thread starts
-        usual = threading.stack_size(size >> 20 << 20)  # macOS wants whole pages
-        try:
-            threading.Thread(target=run, daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-    return outcome.result()
-
-
-def _cause(matcher: LLMatcher) -> str:
-    error = matcher.get_error()
-    if "NoExtension" in error:
-        return "no text can satisfy it, as when a part refers only to itself."
-    return error
-
-
-def _source(options: Options) -> str:
-    source = options.grammar if options.regex is None else options.regex
-    if source is None:
-        source = json.dumps(options.json_schema)
-    if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise ValueError(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
-    return source
-
-
-def _grammar(options: Options, source: str) -> str:
-    if options.regex is not None:
-        return LLMatcher.grammar_from_regex(source)
-    if options.grammar is not None:
-        return LLMatcher.grammar_from_lark(source)
-    return LLMatcher.grammar_from_json_schema(source, JSON_LAYOUT)
-
-
-class _Vocabulary:
-    """A tokenizer as llguidance wants it."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...]) -> None:
-        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab_size)]
-        self.eos_token_id = stop_ids[0]
-        self.special_token_ids = [
-            token for token, data in enumerate(self.tokens) if not data or token in stop_ids
-        ]
-        self._tokenizer = tokenizer
-        # Texts here continue a reply, so one character goes first to take any added space.
-        self._lead = "\n" if tokenizer.adds_first_space else ""
-        self._lead_tokens = len(tokenizer.encode(self._lead))
-
-    def __call__(self, data: bytes) -> list[int]:
-        return self._tokenizer.encode_parts([self._lead + data.decode()])[self._lead_tokens :]
+    return call_in_thread(explained, _STACK_BYTES)

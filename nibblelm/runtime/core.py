@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from nibblelm.runtime.engine import Engine
+from nibblelm.runtime.host import native_section
 from nibblelm.runtime.manifest import Manifest
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.prompts import Prompt, PromptEncoder, is_chat
@@ -29,6 +29,7 @@ class Core:
     tokenizer: Tokenizer
     prompts: PromptEncoder
     engine: Engine
+    _compiler: list[ConstraintCompiler] = field(default_factory=list, init=False, compare=False)
 
     def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
         return self.make_replies(prompt, options, 1)[0]
@@ -46,15 +47,15 @@ class Core:
         ids = self.prompts.encode(prompt, settings.template_args)
         phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
         starts_text = is_chat(prompt) or not any(map(self.tokenizer.token_bytes, ids))
-        # The text must be all that matched, unless a grammar lets it open with a thought.
-        if settings.constraint and phase is Phase.START and settings.grammar is None:
-            phase, starts_text = Phase.ANSWER, False
+        constraint = None
+        if settings.constraint:
+            constraint = self.constraints().compile(settings, phase, starts_text, cache_scope)
+            phase = constraint.phase
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
 
         def reply(number: int) -> Reply:
-            seed, mask = None if settings.seed is None else settings.seed + number, None
-            if settings.constraint:
-                mask = self._constraints.compile(settings, len(ids), phase is Phase.THOUGHT).mask
+            seed = None if settings.seed is None else settings.seed + number
+            mask = constraint.masker(len(ids)) if constraint else None
             request = Generation(
                 ids,
                 Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
@@ -77,9 +78,12 @@ class Core:
         ending = map(Detokenizer(self.tokenizer, starts_text=False).push, ids[-len(OPEN) - 2 :])
         return "".join(ending).rstrip().endswith(OPEN)
 
-    @cached_property
-    def _constraints(self) -> ConstraintCompiler:
-        from nibblelm.runtime.constraint import ConstraintCompiler
+    def constraints(self) -> ConstraintCompiler:
+        """Made at first use. Python 3.11's cached_property holds a lock, which a fork may copy."""
+        if not self._compiler:
+            with native_section():
+                from nibblelm.runtime.constraint import ConstraintCompiler
 
-        manifest = self.manifest
-        return ConstraintCompiler(self.tokenizer, manifest.vocab_size, manifest.text.stop_ids)
+            vocab_size, stop_ids = self.manifest.vocab_size, self.manifest.text.stop_ids
+            self._compiler[:] = [ConstraintCompiler(self.tokenizer, vocab_size, stop_ids)]
+        return self._compiler[0]
