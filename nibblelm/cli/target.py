@@ -101,6 +101,11 @@ def resolve(args: Namespace) -> Path:
 
 def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
     if not name.startswith(names.HUB_PREFIX):
+        if not Path(name).exists() and isinstance(names.locate(name), names.OnHub):
+            raise NibbleError(
+                f"{name} names a model, and this needs an exported file. `nibblelm export` makes "
+                f"one, and `nibblelm where {shlex.quote(name)} --exports` lists those of first use."
+            )
         return Path(name)
 
     from nibblelm.runtime.artifact import Artifact, may_hold_code
