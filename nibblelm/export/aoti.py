@@ -1,6 +1,7 @@
 """The `aoti` back end: the `fused` graph and our kernels, compiled into an AOTInductor package."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,11 +23,12 @@ from nibblelm.quant.matrix import Matrix
 from nibblelm.runtime.aoti import this_platform
 from nibblelm.runtime.manifest import PackageInfo
 
-# Upper bounds on the code in a package, compiled and as source.
+# Upper bounds on the code in a package.
 _FIXED_BYTES = 1_000_000
 _LAYER_BYTES = 30_000
 
 _INDUCTOR_SETTINGS = {
+    "aot_inductor.package": True,
     "aot_inductor.custom_op_libs": ["nibblelm_aoti", "nibblelm_kernels"],
     # Inductor would compile for this very CPU. Only our kernels compute, and they choose their
     # instructions at run time. No vectors are 1 bit wide, so it picks none and need not try any.
@@ -71,38 +73,69 @@ def write_program(
 
 def _compile(step: ExportedProgram, path: Path) -> None:
     from torch._inductor.exc import InductorError
+    from torch._inductor.package.package import package_aoti
     from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
-    settings = _INDUCTOR_SETTINGS | {"aot_inductor.custom_ops_to_c_shims": shims(step)}
     with (
         work_folder() as folder,
         temporary_cache_dir(str(folder)),  # or Inductor would keep a copy of the weights
-        _linking_from(Path(_native.__file__).with_name("lib")),
+        # Inductor takes libraries by name, and has no setting for where they lie.
+        _searching("LIBRARY_PATH", Path(_native.__file__).with_name("lib")),
+        _compiler_that_hides_paths(folder) as compiler,
         path.open("wb") as file,
     ):
+        settings = {"aot_inductor.custom_ops_to_c_shims": shims(step), "cpp.cxx": (compiler,)}
         try:
-            torch._inductor.aoti_compile_and_package(
-                step, package_path=file, inductor_configs=settings
+            built = torch._inductor.aot_compile(
+                step.module(check_guards=False),
+                *step.example_inputs,
+                options=_INDUCTOR_SETTINGS | settings,
             )
         except InductorError as error:
             raise NibbleError(
                 f"AOTInductor failed: {error.inner_exception}\n"
-                "It needs a C++20 compiler, which CXX names, and room for the weights in TMPDIR."
+                "It needs a C++20 compiler, which CXX names, and a TMPDIR that has room for the "
+                "weights and lets programs run."
             ) from None
+        assert isinstance(built, list)
+        # The sources are not needed to run it, and their comments hold this machine's paths.
+        package_aoti(file, [name for name in built if not str(name).endswith(".cpp")])
 
 
 @contextmanager
-def _linking_from(folder: Path) -> Iterator[None]:
-    """Inductor takes libraries by name, and has no setting for where they lie."""
-    before = os.environ.get("LIBRARY_PATH")
-    os.environ["LIBRARY_PATH"] = f"{folder}{os.pathsep}{before}" if before else str(folder)
+def _compiler_that_hides_paths(folder: Path) -> Iterator[str]:
+    """A script that adds flags, for which Inductor has no setting.
+
+    Without them each `__FILE__` in the library would say where torch and the work folder lie.
+    """
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    compiler = get_cpp_compiler()
+    places = {folder: ".", Path(torch.__file__).parent: "torch"}
+    flags = [
+        f"-ffile-prefix-map={spelling}={alias}"
+        for place, alias in places.items()
+        for spelling in (place, place.resolve())
+    ]
+    script = folder / f"nibblelm-{Path(compiler).name}"  # Inductor tells clang by its name
+    command = shlex.join([compiler, *flags])
+    script.write_bytes(os.fsencode(f'#!/bin/sh\nunset LD_RUN_PATH\nexec {command} "$@" -g0\n'))
+    script.chmod(0o700)
+    with _searching("PATH", folder):  # Inductor would split a path at its spaces
+        yield script.name
+
+
+@contextmanager
+def _searching(variable: str, folder: Path) -> Iterator[None]:
+    before = os.environ.get(variable)
+    os.environ[variable] = f"{folder}{os.pathsep}{before}" if before else str(folder)
     try:
         yield
     finally:
         if before is None:
-            del os.environ["LIBRARY_PATH"]
+            del os.environ[variable]
         else:
-            os.environ["LIBRARY_PATH"] = before
+            os.environ[variable] = before
 
 
 AOTI = replace(

@@ -45,9 +45,24 @@ def exported(checkpoint, flag, path):
 
 
 @pytest.fixture(scope="module")
-def pt2(checkpoint, tmp_path_factory):
+def sources():
+    """What Inductor generated for `pt2`, with the commands that compiled it."""
+    return []
+
+
+@pytest.fixture(scope="module")
+def pt2(checkpoint, tmp_path_factory, sources):
+    from torch import _inductor
+
+    def aot_compile(*args, real=_inductor.aot_compile, **options):
+        built = real(*args, **options)
+        sources.extend(Path(name).read_text() for name in built if name.endswith(".cpp"))
+        return built
+
     path = tmp_path_factory.mktemp("package") / "model.pt2"
-    return exported(checkpoint, "--output-aoti-package-path", path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_inductor, "aot_compile", aot_compile)
+        return exported(checkpoint, "--output-aoti-package-path", path)
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +90,31 @@ def test_batches_with_shared_prefixes_and_steps_without_logits_match_the_pte(pt2
 
 
 @compiled
-def test_inductor_generated_no_code_that_copies_the_cache_or_needs_this_cpu(pt2):
-    with zipfile.ZipFile(pt2) as archive:
-        sources = "".join(archive.read(n).decode() for n in archive.namelist() if ".cpp" in n)
-    assert "Compile cmd" in sources
-    assert not re.search(r"cpp_fused|aoti_torch_(clone|copy_)|-march|-mavx", sources)
+def test_inductor_generated_no_code_that_copies_the_cache_or_needs_this_cpu(pt2, sources):
+    code = "".join(sources)
+    assert "Compile cmd" in code
+    assert not re.search(r"cpp_fused|aoti_torch_(clone|copy_)|-march|-mavx", code)
+
+
+def paths_in(folder):
+    """This machine's paths in the folder's files, and in the members of those that are archives."""
+    places = (Path.home(), Path.cwd(), sys.prefix, sys.base_prefix, tempfile.gettempdir())
+    contents = {path.name: path.read_bytes() for path in folder.iterdir()}
+    for path in filter(zipfile.is_zipfile, folder.iterdir()):
+        with zipfile.ZipFile(path) as archive:
+            contents |= {name: archive.read(name) for name in archive.namelist()}
+    marks = [os.fsencode(f"{place}/") for place in places] + [b"site-packages", b".nibblelm-"]
+    return [(name, mark) for name, content in contents.items() for mark in marks if mark in content]
+
+
+@compiled
+def test_a_package_holds_no_path_of_this_machine(pt2):
+    assert paths_in(pt2.parent) == []
+
+
+@pytest.mark.parametrize("backend", ["fused", "xnnpack"])
+def test_a_pte_and_its_side_files_hold_no_path_of_this_machine(export, checkpoint, backend):
+    assert paths_in(export(checkpoint, backend=backend).parent) == []
 
 
 @compiled
@@ -194,7 +229,7 @@ def test_damaged_code_is_never_run(pt2, tmp_path):
     content[content.index(b"\x7fELF") + 50_000] ^= 1
     path.write_bytes(content)
     assert [verdict.name for verdict in check_artifact(path).failures] == ["checksums"]
-    with pytest.raises(NibbleError, match=r"damaged.*CRC"):
+    with pytest.raises(NibbleError, match=r"damaged.*checksum"):
         nibblelm.load(path)
     path.write_bytes(content[: len(content) // 2])
     with pytest.raises(NibbleError, match="truncated"):
