@@ -2,9 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from nibblelm.cli import flags, target
+from nibblelm.cli import flags
+from nibblelm.cli.output import notify
 from nibblelm.errors import NibbleError
-from nibblelm.extras import require_extra
+from nibblelm.extras import import_extra
 from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
@@ -35,9 +36,10 @@ def run(args: Namespace) -> None:
 
         Artifact.open(download_artifact(origin, source))
     else:
-        require_extra("using a checkpoint", "export", "torch", "safetensors")
+        import_extra("using a checkpoint", "export", "torch", "safetensors")
 
         from nibblelm.models.opening import open_checkpoint
 
-        open_checkpoint(source)  # fetches just what export reads, and refuses what it would
-    target.notify(f"{origin.name} is on this machine. `nibblelm where {args.model}` has its path.")
+        # This fetches just what export reads, and refuses what it would.
+        open_checkpoint(source, newest=True)
+    notify(f"{origin.name} is on this machine. `nibblelm where {args.model}` has its path.")

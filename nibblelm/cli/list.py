@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from nibblelm.cli import flags
-from nibblelm.cli.output import megabytes, print_json
+from nibblelm.cli.output import megabytes, print_json, show
 from nibblelm.models.source import HUB_MODELS, STORIES
 
 USAGE = "[options]"
@@ -39,4 +39,4 @@ def run(args: Namespace) -> None:
         rows.append((name, alias or "", download, ", ".join(map(megabytes, sizes.values()))))
     if not args.json:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+        show("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))

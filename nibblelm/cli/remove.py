@@ -1,9 +1,11 @@
-"""Delete a model's download and its exports from the caches. Your own files stay."""
+"""Delete what nibblelm downloaded and exported of a model. All other files stay."""
 
+import shlex
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from nibblelm.cli import flags, target
-from nibblelm.cli.output import megabytes
+from nibblelm.cli import flags
+from nibblelm.cli.output import megabytes, notify
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
 
@@ -13,6 +15,7 @@ EXAMPLES = """\
   nibblelm remove smollm2 --exports
   nibblelm remove hf:OWNER/REPO/model.pte
 """
+MOST_NAMED = 10  # of the files that are left
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -28,14 +31,34 @@ def run(args: Namespace) -> None:
 
     origin = names.locate(args.model)
     name = names.full_name(origin)
-    freed = {"exports": remove_exports(name, target.notify)}
+    removals = {"exports": remove_exports(name, notify)}
     if isinstance(origin, names.OnHub) and not args.exports:
-        freed["download"] = remove_download(origin, args.model_directory)
-    removed = {what: size for what, size in freed.items() if size is not None}
-    if not removed:
+        removals["download"] = remove_download(origin, args.model_directory)
+    for what, removal in removals.items():
+        if removal.freed is not None:
+            notify(f"Removed the {what} of {name}: {megabytes(removal.freed)}.")
+        if removal.left:
+            notify(_left(removal.left))
+        if removal.left and what == "download" and isinstance(origin, names.OnHub):
+            folder = args.model_directory
+            where = f" --cache-dir {shlex.quote(str(folder))}" if folder else ""
+            notify(
+                "To delete the whole repository, with every program's files: "
+                f"hf cache rm model/{origin.repo_id}{where}"
+            )
+    if all(removal.freed is None for removal in removals.values()):
         raise NibbleError(
-            f"the caches hold no {' or '.join(freed)} of {name}, and nothing else is ever deleted. "
-            "`nibblelm list` shows what they hold."
+            f"the caches hold no {' or '.join(removals)} of {name} that nibblelm made, and nothing "
+            "else is ever deleted. `nibblelm list` shows what they hold."
         )
-    for what, size in removed.items():
-        target.notify(f"Removed the {what} of {name}: {megabytes(size)}.")
+
+
+def _left(paths: list[Path]) -> str:
+    lines = [
+        "Left these, which nibblelm has no record of making for this name, or which have changed "
+        "or lie behind a link:",
+        *map(str, paths[:MOST_NAMED]),
+    ]
+    if len(paths) > MOST_NAMED:
+        lines.append(f"and {len(paths) - MOST_NAMED} more")
+    return "\n  ".join(lines)

@@ -1,9 +1,12 @@
 """Print the path of a downloaded model or file, or of a model's exports."""
 
+import os
+import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from nibblelm.cli import flags
+from nibblelm.cli.output import show
 from nibblelm.errors import NibbleError
 from nibblelm.store import names
 
@@ -30,13 +33,20 @@ def run(args: Namespace) -> None:
         exports = exports_of(names.full_name(names.locate(args.model)))
         if not exports:
             raise NibbleError(f"{args.model} has no export in the cache. Its first use makes one.")
-        print(*exports, sep="\n")
+        _print_paths(*exports)
         return
     origin = names.locate_model(ModelSource(args.model))
     if isinstance(origin, Path):
-        print(origin.resolve())
+        _print_paths(origin.resolve())
         return
     path = find_download(origin, args.model_directory)
     if path is None:
         raise NibbleError(f"{args.model} is not downloaded. Run `nibblelm download {args.model}`.")
-    print(path if path.is_dir() or names.is_artifact(args.model) else path.parent)
+    _print_paths(path if path.is_dir() or names.is_artifact(args.model) else path.parent)
+
+
+def _print_paths(*paths: Path) -> None:
+    if sys.stdout.isatty():
+        show("\n".join(map(str, paths)))
+    else:  # a script needs a path's own bytes, which may not be text
+        sys.stdout.buffer.writelines(os.fsencode(path) + b"\n" for path in paths)

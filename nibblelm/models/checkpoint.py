@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nibblelm.errors import NibbleError
+from nibblelm.models.formats import QUANTIZED_PARTS, already_quantized
 from nibblelm.models.layout import Layout, Shape, StoredTensors
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Head, Layer, Linear, is_finite
@@ -104,6 +105,8 @@ def _check_shapes(checkpoint: Checkpoint) -> None:
     head = f"{checkpoint.layout.head}.weight"
     if checkpoint.spec.tied and head not in stored:
         del expected[head]
+    if packed := next((name for name in stored if name.endswith(QUANTIZED_PARTS)), None):
+        raise already_quantized(f"{checkpoint.name} has the tensor {packed}")
     for name, shape in expected.items():
         if name not in stored:
             raise NibbleError(f"{checkpoint.name} lacks the tensor {name}.")

@@ -9,6 +9,7 @@ import msgspec
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 from nibblelm.models.families import FAMILIES, Family
+from nibblelm.models.formats import already_quantized
 from nibblelm.models.spec import Llama3Scaling, ModelSpec
 from nibblelm.runtime.manifest import Count
 
@@ -36,7 +37,6 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "residual_multiplier": (1,),
     "logits_scaling": (1,),
     "is_causal": (True,),
-    "quantization_config": (),
 }
 
 
@@ -156,6 +156,11 @@ def read_config(path: Path) -> HuggingFaceConfig:
 
 
 def parse_config(fields: dict[str, Any], where: str) -> HuggingFaceConfig:
+    if fields.get("quantization") or fields.get("quantization_config"):
+        field = "quantization" if fields.get("quantization") else "quantization_config"
+        method = fields[field].get("quant_method") if isinstance(fields[field], dict) else None
+        by = method or ("MLX" if field == "quantization" else "another tool")
+        raise already_quantized(f"{where} sets {field} ({by})")
     model_type, architectures = str(fields.get("model_type")), fields.get("architectures")
     family = FAMILIES.get(model_type)
     if family is None or (architectures and architectures != [family.architecture]):

@@ -13,6 +13,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 from nibblelm.models.config import HuggingFaceConfig
 from nibblelm.models.download import ModelFiles
+from nibblelm.models.formats import unreadable
 from nibblelm.models.layout import Layout, Shape, StoredTensors
 
 
@@ -82,11 +83,10 @@ def _shards(files: ModelFiles) -> list[Path]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
+    path.open("rb").close()  # safetensors reports a file that it may not read as absent
     try:
         # Read, not mapped: mapped pages would count as our memory long after their layer is done.
         with safe_open(path, framework="pt", backend="pread") as shard:
             yield shard
-    except SafetensorError as error:
-        raise NibbleError(
-            f"{path} is truncated or is not a safetensors file ({error}). Download it again."
-        ) from None
+    except (SafetensorError, RuntimeError, OSError) as error:
+        raise unreadable(path, error, "a safetensors file") from None

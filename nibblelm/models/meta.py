@@ -12,6 +12,7 @@ from torch import Tensor
 from nibblelm.errors import NibbleError
 from nibblelm.models import huggingface
 from nibblelm.models.config import HuggingFaceConfig
+from nibblelm.models.formats import unreadable
 from nibblelm.models.layout import Layout, Shape, StoredTensors
 
 CONSTANTS = ("attention.mask", "rope.freqs")  # saved by some, and computed by us
@@ -87,14 +88,12 @@ def _shapes(state: State) -> dict[str, Shape]:
 def _load(path: Path) -> tuple[State, dict[str, Any] | None]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except PermissionError:
-        raise
     except pickle.UnpicklingError:
         raise NibbleError(
             f"{path} holds objects other than tensors, and loading those could run code."
         ) from None
-    except (RuntimeError, OSError, EOFError):
-        raise NibbleError(f"{path} is truncated or is not a PyTorch checkpoint.") from None
+    except (RuntimeError, OSError, EOFError, UnicodeError) as error:
+        raise unreadable(path, error, "a PyTorch checkpoint") from None
     match saved:
         case {"model": dict(state), "model_args": dict(model_args)}:
             return _tidy(state), model_args

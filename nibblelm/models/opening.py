@@ -9,6 +9,7 @@ from nibblelm.files import read_json
 from nibblelm.models import download, huggingface, meta
 from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.config import HuggingFaceConfig, read_config
+from nibblelm.models.formats import exported_already, refuse_other_formats
 from nibblelm.models.layout import StoredTensors
 from nibblelm.models.lora import Adapter, TunedFiles
 from nibblelm.models.params import parse_params
@@ -23,8 +24,11 @@ from nibblelm.models.source import (
 from nibblelm.models.text import read_huggingface_text, read_llama2c_text, read_meta_text
 
 
-def open_checkpoint(source: ModelSource) -> Checkpoint:
-    """Find the model, downloading what is needed, and check its tensors' names and shapes."""
+def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
+    """Find the model, downloading what is needed, and check its tensors' names and shapes.
+
+    With `newest`, it is an error if the Hub cannot say that the cached version is the newest.
+    """
     for path in (source.checkpoint_path, source.tokenizer_path, source.params_path, source.lora):
         if path is not None and not path.exists():
             raise NibbleError(f"{path} does not exist.")
@@ -35,22 +39,28 @@ def open_checkpoint(source: ModelSource) -> Checkpoint:
         return _open_path(source.checkpoint_path, source)
     if not source.model:
         raise NibbleError("Name a model, or give --checkpoint-path.")
+    if source.model.startswith("hf:"):
+        raise exported_already(source.model)
     if Path(source.model).exists():
         return _open_path(Path(source.model), source)
     alias = find_alias(source.model)
     if alias in STORIES:
         tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)
-        path = download.Repository(STORIES_REPOSITORY, source).require(f"{alias}.pt")
-        return _open_pickles([path], replace(source, tokenizer_path=tokenizer))
+        with download.Repository(STORIES_REPOSITORY, source, newest) as files:
+            path = files.require(f"{alias}.pt")
+            return _open_pickles([path], replace(source, tokenizer_path=tokenizer))
     repo_id = HUB_ALIASES[alias] if alias else source.model
     if "/" not in repo_id:
         raise download.unknown_model(repo_id)
-    return _open_huggingface(download.Repository(repo_id, source), source)
+    with download.Repository(repo_id, source, newest) as files:
+        checkpoint = _open_huggingface(files, source)
+        if newest:  # only --tokenizer-path may need it, and the Hub may be out of reach by then
+            files.find("added_tokens.json")
+        return checkpoint
 
 
 def _open_path(path: Path, source: ModelSource) -> Checkpoint:
-    if path.suffix.lower() == ".safetensors":
-        raise NibbleError(f"{path} is only a part of a model. Give the folder that holds it.")
+    refuse_other_formats(path)
     if shards := find_pickles(path):
         return _open_pickles(shards, source)
     files = download.Folder(path)
@@ -104,7 +114,8 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
     else:
         text, tokenizer = read_meta_text(found, spec.vocab_size)
     text = text if wants_bos else replace(text, bos_id=None)
-    name = path.stem if is_llama2c else folder.name  # the others' files are all named alike
+    # The other layouts' files are all named alike.
+    name = download.printable(path.stem) if is_llama2c else folder.name
     checkpoint = Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
     return checkpoint.read_from(
         *shards, *folder.found, source.params_path, found, *text_files.found

@@ -1,36 +1,33 @@
 """Checkpoints and artifacts in the Hugging Face cache: finding, listing and deleting them."""
 
-from dataclasses import replace
+import os
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub import constants, errors
+from huggingface_hub import DeleteCacheStrategy
 
+from nibblelm.models.hub_cache import CONFIG, CachedRepository, cache_root, files_under, read_ref
 from nibblelm.models.source import STORIES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
 
 
-def find_snapshot(repo_id: str, cache: Path | None) -> Path | None:
-    """The folder of the revision that was last downloaded, whole or in part."""
-    folder = (cache or Path(constants.HF_HUB_CACHE)) / f"models--{repo_id.replace('/', '--')}"
-    try:
-        return folder / "snapshots" / (folder / "refs" / "main").read_text()
-    except (OSError, ValueError):
-        return None
+@dataclass(frozen=True)
+class Removal:
+    freed: int | None  # bytes, or None if nothing was deleted
+    left: list[Path]  # what lay in the same place, and is not ours to delete
 
 
 def find_download(origin: OnHub, cache: Path | None) -> Path | None:
-    """The file, or a whole model's folder, as it was last downloaded. Asks no server."""
-    try:
-        found = hub.try_to_load_from_cache(origin.repo_id, origin.filename or "config.json", cache)
-    except errors.HFValidationError:
+    """The file, or a model's folder, as it was last downloaded. Asks no server."""
+    repo = CachedRepository(origin.repo_id, cache)
+    commit = repo.last_commit(origin.filename or CONFIG)
+    if commit is None:
         return None
-    if not isinstance(found, str):
-        return None
-    path = Path(found).absolute()
+    snapshot = repo.snapshots / commit
     if origin.filename:
-        return path
-    return path.parent if any(path.parent.glob("*.safetensors")) else None
+        return snapshot / origin.filename
+    return snapshot if any(snapshot.glob("*.safetensors")) else None
 
 
 def download_artifact(origin: OnHub, source: ModelSource) -> Path:
@@ -38,16 +35,20 @@ def download_artifact(origin: OnHub, source: ModelSource) -> Path:
     from nibblelm.models.download import Repository
 
     assert origin.filename is not None
-    return Repository(origin.repo_id, source).require(origin.filename).absolute()
+    with Repository(origin.repo_id, source, newest=True) as files:
+        return files.require(origin.filename)
 
 
 def download_sizes(cache: Path | None) -> dict[str, int]:
     """Bytes by name, of every artifact and model, whichever program downloaded it."""
     blobs: dict[str, dict[Path, int]] = {}  # revisions share the files that did not change
-    for repo in _scan(cache).repos:
-        is_model = find_download(OnHub(repo.repo_id, repo.repo_id), cache) is not None
-        for filename, file in _files(repo):
-            if filename.lower().endswith(ARTIFACT_SUFFIXES):
+    for folder in cache_root(cache).glob("models--*"):
+        repo = CachedRepository(folder.name.removeprefix("models--").replace("--", "/"), cache)
+        files = _snapshot_files(repo)
+        names = files.values()
+        is_model = CONFIG in names and any(name.endswith(".safetensors") for name in names)
+        for path, filename in files.items():
+            if _is_artifact(filename):
                 name = f"{HUB_PREFIX}{repo.repo_id}/{filename}"
             elif repo.repo_id == STORIES_REPOSITORY and filename.removesuffix(".pt") in STORIES:
                 name = filename.removesuffix(".pt")
@@ -55,45 +56,66 @@ def download_sizes(cache: Path | None) -> dict[str, int]:
                 name = repo.repo_id
             else:
                 continue
-            blobs.setdefault(name, {})[file.blob_path] = file.size_on_disk
+            if (size := _size(path)) is not None:
+                blobs.setdefault(name, {})[repo.blob_of(path) or path] = size
     return {name: sum(sizes.values()) for name, sizes in blobs.items()}
 
 
-def remove_download(origin: OnHub, cache: Path | None) -> int | None:
-    """Delete every revision of it. Returns the bytes freed, or None if there was nothing."""
-    everything = _scan(cache)
-    repo = next((repo for repo in everything.repos if repo.repo_id == origin.repo_id), None)
-    if repo is None:
-        return None
-    files = _files(repo)
-    if origin.filename:
-        named = [file for filename, file in files if filename == origin.filename]
-    else:  # artifacts in a model's repository have names of their own
-        named = [file for name, file in files if not name.lower().endswith(ARTIFACT_SUFFIXES)]
-    if not named:
-        return None
-    # Revisions are deleted by their hash, which a fork of this repository would share.
-    only_repo = replace(everything, repos=frozenset({repo}))
-    if len(named) == len(files):
-        plan = only_repo.delete_revisions(*(revision.commit_hash for revision in repo.revisions))
-    else:
-        plan = only_repo.delete_files(*named)
-    plan.execute()
-    return plan.expected_freed_size
+def remove_download(origin: OnHub, cache: Path | None) -> Removal:
+    """Delete what we fetched of it, in every revision."""
+    repo = CachedRepository(origin.repo_id, cache)
+    files = _snapshot_files(repo)
+    named = [path for path, name in files.items() if origin.filename in (None, name)]
+    # Artifacts in a model's repository have names of their own.
+    ours = {p for p in named if repo.is_ours(p) and (origin.filename or not _is_artifact(p.name))}
+    ours -= {link for link in ours if _was_edited(repo, link)}
+    left = [path for path in named if path not in ours]
+    if not ours:
+        return Removal(None, left)
+
+    in_use = {repo.blob_of(path) for path in files.keys() - ours}
+    blobs = {blob for blob in files_under(repo.blobs) if repo.is_ours(blob)} - in_use
+    freed = sum(_size(path) or 0 for path in blobs | {p for p in ours if not p.is_symlink()})
+    notes = [] if origin.filename else files_under(repo.notes) + files_under(repo.hub_notes)
+    _delete(repo, *ours, *filter(repo.is_ours, [*notes, repo.our_ref(origin.filename or CONFIG)]))
+    # The Hub's client also frees a blob's copy in the store that all repositories share.
+    nothing: frozenset[Path] = frozenset()
+    DeleteCacheStrategy(
+        freed, frozenset(blobs), refs=nothing, repos=nothing, snapshots=nothing, cache_dir=repo.root
+    ).execute()
+    _delete(repo, *blobs)
+    for ref in filter(repo.is_ours, files_under(repo.refs)):
+        if not (repo.snapshots / str(read_ref(ref))).exists():
+            _delete(repo, ref)
+    if files_under(repo.folder):
+        repo.snapshots.mkdir(exist_ok=True)  # without it, the Hub's client calls the rest corrupt
+    return Removal(freed, left)
 
 
-def _scan(cache: Path | None) -> hub.HFCacheInfo:
-    """The cache's model repositories: a dataset may have the same id as one."""
-    folder = cache or Path(constants.HF_HUB_CACHE)
-    if not folder.is_dir():
-        return hub.HFCacheInfo(0, frozenset(), frozenset(), [])
-    found = hub.scan_cache_dir(folder)
-    return replace(found, repos=frozenset(r for r in found.repos if r.repo_type == "model"))
+def _was_edited(repo: CachedRepository, link: Path) -> bool:
+    """Whether the user has saved changes through our link, into the blob that we fetched."""
+    blob = repo.blob_of(link)
+    return bool(blob and blob.exists() and repo.record_of(blob).exists() and not repo.is_ours(blob))
 
 
-def _files(repo: hub.CachedRepoInfo) -> list[tuple[str, hub.CachedFileInfo]]:
-    return [
-        (file.file_path.relative_to(revision.snapshot_path).as_posix(), file)
-        for revision in repo.revisions
-        for file in revision.files
-    ]
+def _delete(repo: CachedRepository, *paths: Path) -> None:
+    """Each with our record of it, and the folders that this leaves empty."""
+    for path in (*paths, *map(repo.record_of, paths)):
+        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            for folder in path.relative_to(repo.root).parents[:-1]:
+                (repo.root / folder).rmdir()
+
+
+def _snapshot_files(repo: CachedRepository) -> dict[Path, str]:
+    """Each revision's files, with their names in the repository."""
+    paths = files_under(repo.snapshots)
+    return {path: "/".join(path.relative_to(repo.snapshots).parts[1:]) for path in paths}
+
+
+def _is_artifact(filename: str) -> bool:
+    return filename.lower().endswith(ARTIFACT_SUFFIXES)
+
+
+def _size(path: Path) -> int | None:
+    return path.stat().st_size if os.path.isfile(path) else None  # noqa: PTH113 (it never raises)

@@ -9,9 +9,10 @@ A new export replaces the one with the same settings, so a checkpoint in trainin
 import hashlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,15 +21,17 @@ from platformdirs import user_cache_path
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import replacing
+from nibblelm.models.hub_cache import files_under, lies_in
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.runtime.artifact import Artifact
-from nibblelm.store.downloads import find_download
+from nibblelm.store.downloads import Removal, find_download
 from nibblelm.store.inputs import checkpoint_files, read_with
 from nibblelm.store.names import OnHub, full_name, locate_model
 
 CALIBRATION_LIMIT = 500_000_000  # parameters; above it, a first reply would be too long a wait
+_EXPORT_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.pte")
 
 Notify = Callable[[str], None]
 
@@ -84,7 +87,7 @@ class CachedExport:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path.parent / "name") as label:
                 label.write_bytes(os.fsencode(name))
-            for stale in path.parent.glob(f"{settings}-*.pte"):
+            for stale in exports_of(name, f"{settings}-*"):
                 stale.unlink()
             return draft.replace(path)
 
@@ -108,9 +111,7 @@ class CachedExport:
         inputs = self._inputs(calibrate)
         if self._checkpoint() is None and not self._given_files(calibrate):
             inputs = "*"  # the download was deleted, which makes its export no worse
-        for path in _folder(full_name(self.origin)).glob(
-            f"{self._settings(calibrate)}-{inputs}.pte"
-        ):
+        for path in exports_of(full_name(self.origin), f"{self._settings(calibrate)}-{inputs}"):
             try:
                 return Artifact.open(path)
             except NibbleError:  # damaged, or of another format: make it again
@@ -147,22 +148,33 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NIBBLELM_CACHE") or user_cache_path("nibblelm")).absolute()
 
 
-def exports_of(name: str) -> list[Path]:
-    return sorted(_folder(name).glob("*.pte"))
+def exports_of(name: str, stem: str = "*") -> list[Path]:
+    """Only those that we made: the user may have put other files beside them."""
+    named = (p for p in _folder(name).glob(f"{stem}.pte") if _EXPORT_NAME.fullmatch(p.name))
+    return sorted(filter(_is_plain_file, named))
 
 
 def exported_models() -> set[str]:
-    return {os.fsdecode(path.read_bytes()) for path in cache_folder().glob("exports/*/name")}
+    labels = filter(_is_plain_file, cache_folder().glob("exports/*/name"))
+    return {os.fsdecode(path.read_bytes()) for path in labels}
 
 
-def remove_exports(name: str, notify: Notify) -> int | None:
-    """Returns the bytes freed, or None if there was nothing."""
+def remove_exports(name: str, notify: Notify) -> Removal:
+    folder, label = _folder(name), _folder(name) / "name"
     with _exclusive(notify):
-        if not _folder(name).exists():
-            return None
-        size = sum(path.stat().st_size for path in exports_of(name))
-        shutil.rmtree(_folder(name))
-        return size
+        if not lies_in(cache_folder(), label):
+            return Removal(None, files_under(folder))
+        exports = exports_of(name)
+        freed = sum(path.stat().st_size for path in exports) if exports else None
+        for path in filter(_is_plain_file, [*exports, label]):
+            path.unlink()
+        with suppress(OSError):
+            folder.rmdir()
+        return Removal(freed, files_under(folder))
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 @contextmanager

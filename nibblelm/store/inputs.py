@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
+from nibblelm.models.hub_cache import CachedRepository
 from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
-from nibblelm.store.downloads import find_snapshot
 from nibblelm.store.names import OnHub, locate_model
 
 
@@ -18,9 +18,11 @@ def local_files(source: ModelSource) -> list[Path]:
     with suppress(NibbleError, OSError):
         origin = locate_model(source)
         if not isinstance(origin, OnHub):
-            files += checkpoint_files(origin)
-        elif snapshot := find_snapshot(origin.repo_id, source.model_directory):
-            name = origin.filename
+            return files + checkpoint_files(origin)
+        name = origin.filename
+        for snapshot in CachedRepository(
+            origin.repo_id, source.model_directory
+        ).snapshots.iterdir():
             files += _present(snapshot, name) if name else checkpoint_files(snapshot)
     return files
 
@@ -29,7 +31,8 @@ def checkpoint_files(checkpoint: Path) -> list[Path]:
     """Only what export reads: logs and saved chats may lie in the same folder."""
     if pickles := find_pickles(checkpoint):
         return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
-    return _present(checkpoint, *HUGGINGFACE_FILES) + sorted(checkpoint.glob("*.safetensors"))
+    shards = sorted(path.name for path in checkpoint.glob("*.safetensors"))
+    return _present(checkpoint, *HUGGINGFACE_FILES) + _present(checkpoint, *shards)
 
 
 def read_with(given: Path) -> list[Path]:

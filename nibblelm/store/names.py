@@ -69,4 +69,6 @@ def hub_artifact(name: str) -> OnHub:
             f"{name} is not of the form hf:OWNER/REPO/FILE. "
             "Name a model that is yet to be exported without `hf:`."
         )
+    if not filename.isprintable():
+        raise NibbleError(f"{name!r} has a character that no file's name on Hugging Face has.")
     return OnHub(name, repo_id, filename)

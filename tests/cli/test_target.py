@@ -1,6 +1,5 @@
 """TARGET, and the commands that manage the caches, against a Hub on the loopback interface."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -8,17 +7,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import scan_cache_dir
 
 import nibblelm.export
 from nibblelm.models import download
 from nibblelm.models.opening import open_checkpoint
 from nibblelm.models.source import HUB_ALIASES, HUGGINGFACE_FILES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store import exports
+from tests.hub import fetch_as_another_tool, publish, serving_hub
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 
 GREEDY = ("--max-new-tokens", 8, "--temperature", 0)
@@ -26,53 +25,10 @@ QUICK = (*GREEDY, "--calibrate", "off")
 SMOL = HUB_ALIASES["smollm2"]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.root`/OWNER/REPO/FILE. All repositories share a commit, as forks do."""
-
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
-        owner, repo, _, _, filename = self.path[1:].split("/", 4)
-        path = self.server.root / owner / repo / filename
-        content = path.read_bytes() if path.is_file() else b""
-        self.send_response(200 if path.is_file() else 404)
-        if not path.is_file():
-            known = (self.server.root / owner / repo).is_dir()
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-        self.send_header("X-Repo-Commit", self.server.commit)
-        self.send_header("ETag", hashlib.sha256(content).hexdigest())
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        return content
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *args):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.commit, server.requests = tmp_path / "hub", "a" * 40, []
-    url = f"http://127.0.0.1:{server.server_port}"
-    settings = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "downloads")}
-    settings |= {"NIBBLELM_CACHE": str(tmp_path / "cache"), "no_proxy": "127.0.0.1"}
-    for name, value in settings.items():
-        monkeypatch.setenv(name, value)
-    for name, value in {
-        "ENDPOINT": url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": settings["HF_HUB_CACHE"],
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }.items():
-        monkeypatch.setattr(constants, name, value)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving_hub(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture
@@ -91,11 +47,6 @@ def exported(monkeypatch, tiny_artifact):
 @pytest.fixture
 def folder(tmp_path, tiny_checkpoint):
     return shutil.copytree(tiny_checkpoint, tmp_path / "my model")
-
-
-def publish(hub, name, path):
-    (hub.root / name).parent.mkdir(parents=True, exist_ok=True)
-    (shutil.copytree if path.is_dir() else shutil.copy)(path, hub.root / name)
 
 
 def cached_files():
@@ -332,7 +283,8 @@ def test_remove_spares_the_other_files_of_a_repository(cli, hub, tiny_artifact):
         cli("download", f"hf:owner/repo/{name}")
     for name in ("stories15M.pt", "stories42M.pt"):
         publish(hub, f"{STORIES_REPOSITORY}/{name}", tiny_artifact)
-        download.Repository(STORIES_REPOSITORY, ModelSource()).require(name)
+        with download.Repository(STORIES_REPOSITORY, ModelSource()) as files:
+            files.require(name)
     assert cli("remove", "hf:owner/repo/a.pte").status == cli("remove", "stories15m").status == 0
     left = [name for name, row in listed(cli).items() if row["downloaded_bytes"]]
     assert left == ["stories42M", "hf:owner/repo/b.pte"]
@@ -350,6 +302,123 @@ def test_remove_never_deletes_what_is_the_users(cli, folder, exported, tiny_arti
     for name in (folder, mine, folder / "..", "smollm2"):
         cli("remove", name, "--model-directory", folder).assert_refused("nothing else")
     assert sorted(folder.iterdir()) == files
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 503])
+@pytest.mark.parametrize("name", ["owner/tiny", "hf:owner/tiny/m.pte"])
+def test_download_fails_though_a_copy_is_cached(cli, hub, folder, tiny_artifact, name, status):
+    shutil.copy(tiny_artifact, folder / "m.pte")
+    publish(hub, "owner/tiny", folder)
+    assert cli("download", name).status == 0
+    hub.status = lambda path: status
+    cli("download", name).assert_refused("owner/tiny")
+    assert cli("where", name).status == 0
+
+
+def test_a_first_use_exports_no_part_of_a_model(cli, hub, folder, exported):
+    publish(hub, "owner/tiny", folder)
+    for path in folder.iterdir():
+        fetch_as_another_tool("owner/tiny", path.name)
+    hub.status = lambda path: 429
+    cli("generate", "owner/tiny", *QUICK).assert_refused("429")
+    assert exported == []
+
+
+def test_remove_leaves_nothing_of_its_own(cli, hub, folder, tmp_path):
+    publish(hub, "owner/tiny", folder)
+    for hub.commit in ("a" * 40, "b" * 40):
+        cli("download", "owner/tiny")
+    assert scan_cache_dir(hub.downloads).warnings == []
+    assert "Left" not in cli("remove", "owner/tiny").err
+    assert not (tmp_path / "downloads/models--owner--tiny").exists()
+
+
+@pytest.mark.parametrize("commit", ["a" * 40, "b" * 40], ids=["same", "other"])
+@pytest.mark.parametrize("theirs_first", [False, True])
+def test_remove_leaves_what_another_tool_fetched(cli, hub, folder, commit, theirs_first):
+    (folder / "model.onnx").write_text("graph")
+    publish(hub, "owner/tiny", folder)
+    if not theirs_first:
+        cli("download", "owner/tiny")
+    hub.commit = commit
+    shared = theirs_first or commit != "a" * 40  # otherwise its use of our link leaves no trace
+    names = ["model.onnx", *(["model.safetensors"] if shared else [])]
+    theirs = [fetch_as_another_tool("owner/tiny", name) for name in names]
+    hub.commit = "a" * 40
+    cli("download", "owner/tiny")
+    status, _, err = cli("remove", "owner/tiny")
+    assert status == 0
+    for path in theirs:
+        assert str(path) in err
+        assert path.read_bytes() == (folder / path.name).read_bytes()
+    (repo,) = scan_cache_dir(hub.downloads).repos
+    assert repo.size_on_disk == sum(path.stat().st_size for path in theirs)
+
+
+def test_remove_leaves_what_the_user_put_in_a_download(cli, hub, folder):
+    publish(hub, "owner/tiny", folder)
+    cli("download", "owner/tiny")
+    snapshot = Path(cli("where", "owner/tiny").out.strip())
+    (snapshot / "notes.txt").write_text("mine")
+    (snapshot / "config.json").write_text("edited")
+    (snapshot / "tokenizer.json").unlink()
+    (snapshot / "tokenizer.json").symlink_to(folder / "tokenizer.json")
+    (snapshot / "more").symlink_to(folder)
+    (snapshot / "loop").symlink_to("loop")
+    files = sorted(folder.iterdir())
+    assert cli("list").status == cli("remove", "owner/tiny").status == 0
+    assert sorted(folder.iterdir()) == files
+    left = {"notes.txt", "config.json", "tokenizer.json", "more", "loop"}
+    assert {path.name for path in snapshot.iterdir()} == left
+    assert (snapshot / "config.json").read_text() == "edited"
+
+
+@pytest.mark.parametrize(
+    "moved", ["downloads/models--*", "downloads/*/blobs", "cache/exports", "cache/exports/*"]
+)
+def test_remove_follows_no_link_to_a_folder(cli, hub, folder, exported, tmp_path, moved):
+    publish(hub, "owner/tiny", folder)
+    cli("generate", "owner/tiny", *QUICK)
+    (link,) = tmp_path.glob(moved)
+    link.symlink_to(elsewhere := link.rename(tmp_path / "elsewhere"))
+    files = sorted(elsewhere.rglob("*"))
+    assert cli("remove", "owner/tiny").status == 0
+    assert sorted(elsewhere.rglob("*")) == files
+
+
+def test_remove_leaves_a_download_of_which_it_has_no_record(cli, hub, folder):
+    publish(hub, "owner/tiny", folder)
+    theirs = [fetch_as_another_tool("owner/tiny", path.name) for path in folder.iterdir()]
+    cli("remove", "owner/tiny").assert_refused("hf cache rm model/owner/tiny")
+    assert all(path.is_file() for path in theirs)
+
+
+def test_the_users_file_among_the_exports_stays(cli, folder, exported):
+    cli("generate", folder, *QUICK)
+    export = Path(cli("where", folder, "--exports").out.strip())
+    mine = Path(shutil.copy(export, export.with_stem(f"{export.stem} copy")))
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    cli("generate", folder, *QUICK)
+    assert str(mine) in cli("remove", folder).err
+    assert list(mine.parent.iterdir()) == [mine]
+
+
+@pytest.mark.parametrize("entry", ["", "snapshots", "refs/main", "refs/main/x", ".nibblelm"])
+def test_an_odd_cache_holds_no_model(cli, tmp_path, entry):
+    path = tmp_path / "downloads/models--owner--tiny" / entry
+    path.parent.mkdir(parents=True)
+    path.write_bytes(b"\xff\0")
+    assert "owner/tiny" not in listed(cli)
+    cli("where", "owner/tiny").assert_refused("not downloaded")
+    cli("remove", "owner/tiny").assert_refused("nothing else")
+
+
+def test_where_gives_a_script_the_bytes_of_a_path(tmp_path):
+    path = tmp_path / "café"
+    path.mkdir()
+    argv = [sys.executable, "-m", "nibblelm", "where", path]
+    output = subprocess.check_output(argv, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert output == os.fsencode(f"{path}\n")
 
 
 def test_list_runs_without_torch_on_a_fresh_machine(cli_process):
