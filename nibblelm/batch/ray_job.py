@@ -3,6 +3,7 @@
 import logging
 import math
 import pickle
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -147,6 +148,8 @@ def _loss(error: ray.exceptions.RayError) -> str:
 
 
 def _configure_ray_data() -> None:
+    # `max_restarts` has no other way in. Ray plans to drop this one in 2.64.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.execution_no_progress_timeout_s = -1  # a block of long replies may take hours

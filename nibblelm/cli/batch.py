@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import nibblelm
 from nibblelm.cli import flags, profile, target
-from nibblelm.cli.output import progress_bars
-from nibblelm.cli.target import notify
+from nibblelm.cli.output import notify, progress_bars
 from nibblelm.errors import NibbleError
 from nibblelm.extras import require_extra
 from nibblelm.progress import silent

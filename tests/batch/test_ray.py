@@ -127,7 +127,7 @@ def test_the_output_equals_one_process_s_although_the_workers_are_killed(batch, 
     assert said(first + rest) == expected
     *losses, progress, cut, failure = err.splitlines()
     assert losses, err
-    assert all(line.startswith(("A worker was lost", "Retrying")) for line in losses)  # not Ray's
+    assert all(line.startswith(("A worker was lost", "Retrying")) for line in losses), err
     assert "cut at their length limit" in cut
     assert "300/300" in progress
     assert (status, failure[:30]) == (1, "nibblelm: 3 of 300 rows failed")
@@ -164,7 +164,7 @@ def test_sigterm_ends_the_job_as_it_does_one_process(batch, cluster):
     os.read(process.stdout.fileno(), 1)
     process.terminate()
     status, _, err = finish(process)
-    assert (status, err.splitlines()[1:]) == (1, ["nibblelm: interrupted"]), err
+    assert (status, err) == (1, "nibblelm: interrupted\n")
 
 
 @pytest.mark.slow
