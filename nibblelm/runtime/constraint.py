@@ -12,7 +12,7 @@ from nibblelm.runtime import grammar_trial
 from nibblelm.runtime.deep_calls import call_in_thread
 from nibblelm.runtime.grammar import JSON_LAYOUT, MAX_GRAMMAR_CHARACTERS, source_of, spaced_grammar
 from nibblelm.runtime.host import native_section
-from nibblelm.runtime.matchers import CompiledGrammar, MatcherPool, TokenSet, Vocabulary
+from nibblelm.runtime.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.reasoning import CLOSE, OPEN, Phase
 from nibblelm.runtime.tokenizer import CALL_CLOSE, CALL_OPEN, Tokenizer
@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 MAX_GAP_TOKENS = 4  # of whitespace after a thought, or a small model may write nothing else
 _CACHED_GRAMMARS = 8
-# llguidance compiles by recursion, so it gets more than its trial had. Untouched stack is free.
-_STACK_BYTES = grammar_trial.MAX_STACK_BYTES + (16 << 20)
 
 
 class Constraint:
@@ -34,12 +32,11 @@ class Constraint:
         self,
         grammar: CompiledGrammar,
         vocabulary: Vocabulary,
-        pool: MatcherPool,
         phase: Phase,
         drops_space: bool,
         continues_text: bool,
     ) -> None:
-        self.grammar, self.vocabulary, self.pool = grammar, vocabulary, pool
+        self.grammar, self.vocabulary = grammar, vocabulary
         first = grammar.first_tokens
         # The text must be all that matched, unless a grammar lets it open with a thought.
         may_open_thought = (first & (vocabulary.starts_tag | vocabulary.starts_blank)).any()
@@ -82,7 +79,7 @@ class _Masker:
         if written := tokens[self._start :]:
             if not (constraint.drops_space and vocabulary.spaced[written[0]]):
                 written.insert(0, vocabulary.space)
-            allowed = constraint.pool.next_tokens(self, constraint.grammar, written)
+            allowed = constraint.grammar.next_tokens(self, written)
         elif self._gap_left:
             allowed = constraint.first_tokens | vocabulary.blank
         else:
@@ -116,7 +113,6 @@ class ConstraintCompiler:
         self._adds_first_space = tokenizer.adds_first_space
         self._vocabulary = _off_thread(lambda: Vocabulary(pieces, stop_ids))
         self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._vocabulary))
-        self._pool = MatcherPool()
 
     def compile(
         self, options: Options, phase: Phase, starts_text: bool, cache_scope: Hashable = None
@@ -132,10 +128,9 @@ class ConstraintCompiler:
         grammar = _off_thread(grammar_or_refusal)
         if isinstance(grammar, str):
             raise OptionError(grammar)
+        grammar.wasted_seconds = 0
         drops_space = starts_text and self._adds_first_space
-        return Constraint(
-            grammar, self._vocabulary, self._pool, phase, drops_space, not starts_text
-        )
+        return Constraint(grammar, self._vocabulary, phase, drops_space, not starts_text)
 
 
 def _compile(
@@ -168,4 +163,4 @@ def _off_thread(function: Callable[[], T]) -> T:
                 "the system has memory and processes to spare, and that sys.executable is Python."
             ) from None
 
-    return call_in_thread(explained, _STACK_BYTES)
+    return call_in_thread(explained, STACK_BYTES)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from nibblelm.runtime.cache import CacheScope
 from nibblelm.runtime.engine import Engine
 from nibblelm.runtime.host import native_section
 from nibblelm.runtime.manifest import Manifest
@@ -35,7 +36,11 @@ class Core:
         return self.make_replies(prompt, options, 1)[0]
 
     def make_replies(
-        self, prompt: Prompt, options: Mapping[str, Any], count: int, cache_scope: Hashable = None
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        count: int,
+        cache_scope: CacheScope | None = None,
     ) -> list[Reply]:
         """Check, tokenize and compile all that `count` replies need, without starting them.
 
@@ -49,7 +54,8 @@ class Core:
         starts_text = is_chat(prompt) or not any(map(self.tokenizer.token_bytes, ids))
         constraint = None
         if settings.constraint:
-            constraint = self.constraints().compile(settings, phase, starts_text, cache_scope)
+            salt = cache_scope.salt if cache_scope else None
+            constraint = self.constraints().compile(settings, phase, starts_text, salt)
             phase = constraint.phase
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
 

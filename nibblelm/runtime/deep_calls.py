@@ -14,18 +14,22 @@ T = TypeVar("T")
 _stack_size_lock = threading.RLock()  # a signal handler may come back for it
 
 
-def call_in_thread(function: Callable[[], T], stack_bytes: int) -> T:
+def call_in_thread(function: Callable[[], T], stack_bytes: int, wait_out: bool = False) -> T:
     """The host's signal handlers interrupt only the wait, so `function` never sees what they raise.
 
-    Not through an executor, which refuses work once the main thread has ended.
+    With `wait_out`, their exception waits for the call to end, and the caller's `native_section`
+    covers it. Not through an executor, which refuses work once the main thread has ended.
     """
     outcome: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+    ended: SimpleQueue[None] = SimpleQueue()
 
     def run() -> None:
         try:
             outcome.put((function(),))
         except BaseException as error:  # a panic in Rust is no Exception
             outcome.put(error)
+        finally:
+            ended.put(None)
 
     with native_section(), _stack_size_lock:  # the size is a setting of the process
         usual = threading.stack_size()
@@ -41,7 +45,11 @@ def call_in_thread(function: Callable[[], T], stack_bytes: int) -> T:
             ) from None
         finally:
             threading.stack_size(usual)
-    result = outcome.get()
+    try:
+        result = outcome.get()
+    finally:
+        if wait_out:
+            ended.get()
     if isinstance(result, BaseException):
         raise result
     return result[0]

@@ -3,16 +3,17 @@
 import re
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from nibblelm.errors import OptionError
-from nibblelm.runtime.grammar_trial import plain_tokenizer
+from nibblelm.runtime.deep_calls import call_in_thread
+from nibblelm.runtime.grammar_trial import MAX_STACK_BYTES, plain_tokenizer
 from nibblelm.runtime.host import native_section
 from nibblelm.runtime.reasoning import CLOSE
 
@@ -27,14 +28,16 @@ LIMITS = LLParserLimits(
     max_grammar_size=500_000,
     verbose_errors=False,
 )
-MAX_MASK_SECONDS = 0.5  # of CPU time
-MAX_POOL_BYTES = 256 << 20
-
-# A matcher keeps every lexer state that it has built, and does not tell its size. But it cannot
-# fill memory without spending CPU time, at about these rates for the costliest patterns.
-_MASKING_BYTES_PER_SECOND, _COPYING_BYTES_PER_SECOND = 200 << 20, 2 << 30
+MAX_MASK_SECONDS = 1  # of CPU time
+MAX_WASTED_SECONDS = 2
+# A lexer keeps every state that it builds, and does not tell its size. But the costliest patterns
+# fill about 200 MB in a second, so a model keeps the lexers of only this much time spent on masks.
+MAX_KEPT_SECONDS = 1
+# llguidance compiles by recursion, so it gets more than its trial had. Untouched stack is free.
+STACK_BYTES = MAX_STACK_BYTES + (16 << 20)
 _TOKENS_PER_REFUEL = 256  # consuming tokens spends the lexer's fuel, and only a mask renews it
 
+_TOO_SLOW = f"it is over the limit of {MAX_MASK_SECONDS} second to match one token."
 _CAUSES = {  # by what llguidance says
     "NoExtension": "no text can satisfy it, as when a part refers only to itself.",
     "precomputation failed": f"it is over the limit of {LIMITS.initial_lexer_fuel:,} steps to "
@@ -55,6 +58,7 @@ class Vocabulary:
         special_ids = [token for token, piece in enumerate(pieces) if not piece]
         tokenizer: Any = plain_tokenizer([*pieces, b" "], special_ids, stop_ids[0])
         self.index = LLTokenizer(tokenizer, eos_token=list(stop_ids))
+        self.grammars: set[ref[CompiledGrammar]] = set()  # a WeakSet is unsafe between threads
 
         texts = [piece.decode(errors="replace") for piece in pieces]
         self.blank = _flags(text.isspace() for text in texts)
@@ -70,75 +74,99 @@ class Vocabulary:
         }
 
 
+@dataclass
+class _Lexer:
+    """One compilation. Copies of its matcher, even deep ones, share its states and its errors."""
+
+    start: LLMatcher  # never moves
+    # Each reply's copy, and how many tokens that has consumed.
+    matchers: WeakKeyDictionary[object, tuple[LLMatcher, int]] = field(
+        default_factory=WeakKeyDictionary
+    )
+    seconds: float = 0  # spent on masks
+
+
 class CompiledGrammar:
-    """A `spaced_grammar`, which any number of replies share. Its own matcher never moves."""
+    """A `spaced_grammar`, which any number of replies share.
+
+    Its lexer is only a cache: it can be compiled again, and each reply catches up from its tokens.
+    """
 
     def __init__(self, option: str, grammar: str, vocabulary: Vocabulary) -> None:
         self.option = option
-        self._vocab_size = len(vocabulary.pieces)
-        self.matcher = LLMatcher(vocabulary.index, grammar, log_level=0, limits=LIMITS)
-        self.spaced_first_tokens = self.next_tokens(self.matcher)
-        after_space = self.matcher.deep_copy()
-        after_space.consume_token(vocabulary.space)
-        self.first_tokens = self.next_tokens(after_space)
+        self.wasted_seconds = 0.0  # on masks that failed, since it was last asked for
+        self._grammar, self._vocabulary = grammar, vocabulary
+        self._lexer: _Lexer | None = self._compile()
+        matcher = self._lexer.start.deep_copy()
+        self.spaced_first_tokens = self._mask(matcher)
+        matcher.consume_token(vocabulary.space)
+        self.first_tokens = self._mask(matcher)
+        vocabulary.grammars.add(ref(self, vocabulary.grammars.discard))
 
-    def next_tokens(self, matcher: LLMatcher) -> TokenSet:
+    def next_tokens(self, reply: object, tokens: list[int]) -> TokenSet:
+        """Those that may follow `tokens`, which extend the ones last given for this reply."""
+        if self.wasted_seconds > MAX_WASTED_SECONDS:  # or each of many replies would take its turn
+            raise self.refusal(f"it is over the limit of {MAX_WASTED_SECONDS} seconds of failures.")
+        began = time.monotonic()
         with native_section():
-            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
-            error = matcher.get_error().removesuffix("<non-verbose/>").strip()
-            raise self.refusal(next((it for key, it in _CAUSES.items() if key in error), error))
-        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+            try:
+                if lexer := self._lexer:
+                    try:
+                        return self._follow(lexer, reply, tokens)
+                    except OptionError:
+                        if self._lexer:  # otherwise it was full, perhaps of other replies' states
+                            raise
+                self._lexer = lexer = call_in_thread(self._compile, STACK_BYTES, wait_out=True)
+                return self._follow(lexer, reply, tokens)
+            except OptionError:
+                if not self._lexer:
+                    self.wasted_seconds += time.monotonic() - began
+                raise
+            finally:
+                self._free_largest_lexers()
 
     def refusal(self, cause: str) -> OptionError:
         return OptionError(f"{self.option} cannot be used: {cause}")
 
+    def _compile(self) -> _Lexer:
+        return _Lexer(LLMatcher(self._vocabulary.index, self._grammar, log_level=0, limits=LIMITS))
 
-@dataclass
-class _Copy:
-    matcher: LLMatcher
-    size: float  # in bytes, estimated
-    consumed: int = 0  # tokens
-
-
-class MatcherPool:
-    """The matchers of a model's replies, within one budget however many replies there are.
-
-    A reply's matcher is only a cache: a fresh copy catches up from the reply's tokens.
-    """
-
-    def __init__(self) -> None:
-        self._copies: dict[ref[object], _Copy] = {}
-
-    def next_tokens(self, reply: object, grammar: CompiledGrammar, tokens: list[int]) -> TokenSet:
-        began = time.thread_time()
-        # It is out of the pool while it changes, so no interrupt can leave it half changed.
-        copy = self._copies.pop(ref(reply), None)
-        if copy is None:
-            matcher = grammar.matcher.deep_copy()
-            copy = _Copy(matcher, (time.thread_time() - began) * _COPYING_BYTES_PER_SECOND)
+    def _follow(self, lexer: _Lexer, reply: object, tokens: list[int]) -> TokenSet:
+        deadline = time.thread_time() + MAX_MASK_SECONDS
+        # It is taken out while it changes, so no interrupt can leave it half changed.
+        is_new = reply not in lexer.matchers
+        matcher, consumed = (lexer.start.deep_copy(), 0) if is_new else lexer.matchers.pop(reply)
         while True:
-            if batch := tokens[copy.consumed : copy.consumed + _TOKENS_PER_REFUEL]:
-                copy.matcher.consume_tokens(batch)
-                copy.consumed += len(batch)
-            allowed = grammar.next_tokens(copy.matcher)
-            seconds = time.thread_time() - began
-            if seconds > MAX_MASK_SECONDS:
-                raise grammar.refusal(
-                    f"it is over the limit of {MAX_MASK_SECONDS} seconds to match one token."
-                )
-            if copy.consumed == len(tokens):
-                break
-        copy.size += seconds * _MASKING_BYTES_PER_SECOND
-        self._keep(reply, copy)
-        return allowed
+            began = time.thread_time()
+            if batch := tokens[consumed : consumed + _TOKENS_PER_REFUEL]:
+                matcher.consume_tokens(batch)
+                consumed += len(batch)
+            allowed = self._mask(matcher)
+            if time.thread_time() > deadline:
+                self._lexer = None
+                raise self.refusal(_TOO_SLOW)
+            if consumed == len(tokens):
+                lexer.seconds += time.thread_time() - began
+                lexer.matchers[reply] = matcher, consumed
+                return allowed
 
-    def _keep(self, reply: object, copy: _Copy) -> None:
-        copies = {owner: it for owner, it in self._copies.copy().items() if owner() is not None}
-        copies[ref(reply)] = copy
-        while sum(it.size for it in copies.values()) > MAX_POOL_BYTES:
-            del copies[max(copies, key=lambda owner: copies[owner].size)]
-        self._copies = copies
+    def _mask(self, matcher: LLMatcher) -> TokenSet:
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            error = matcher.get_error().removesuffix("<non-verbose/>").strip()
+            if "lexer error" in error or "panic" in error:
+                self._lexer = None
+            raise self.refusal(next((it for key, it in _CAUSES.items() if key in error), error))
+        count = len(self._vocabulary.pieces)
+        return np.unpackbits(bits, count=count, bitorder="little").view(np.bool_)
+
+    def _free_largest_lexers(self) -> None:
+        grammars = (reference() for reference in self._vocabulary.grammars.copy())
+        sizes = {it: lexer.seconds for it in grammars if it and (lexer := it._lexer)}
+        while sizes and sum(sizes.values()) > MAX_KEPT_SECONDS:
+            largest = max(sizes, key=sizes.__getitem__)
+            largest._lexer = None
+            del sizes[largest]
 
 
 def _flags(values: Iterable[bool]) -> TokenSet:

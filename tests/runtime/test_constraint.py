@@ -12,6 +12,7 @@ import pytest
 import nibblelm
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime import grammar_trial, matchers
+from nibblelm.runtime.cache import CacheScope
 from nibblelm.runtime.constraint import ConstraintCompiler
 from nibblelm.runtime.model import core_of
 from nibblelm.runtime.options import Options
@@ -254,25 +255,33 @@ def test_a_large_schema_compiles(compiler):
 def test_a_constraint_is_compiled_once_for_each_scope(model, monkeypatch):
     trials = []
     monkeypatch.setattr(grammar_trial, "fits_limits", lambda *args: not trials.append(args))
-    for scope in ["a", "a", "b"]:
+    for scope in map(CacheScope, [b"a", b"a", b"b"]):
         core_of(model).make_replies("the", {"regex": "once"}, 3, scope)
     assert len(trials) == 2
 
 
-def test_replies_are_the_same_when_no_matcher_can_be_kept(model, monkeypatch):
+def test_replies_are_the_same_when_no_lexer_can_be_kept(model, monkeypatch):
     def texts():
         options = {"regex": "[a-c]{300}7", "seed": 1}
         return [done.text for done in model.generate_many(["the", "a"], **options)]
 
     expected = texts()
-    monkeypatch.setattr(matchers, "MAX_POOL_BYTES", 0)
+    monkeypatch.setattr(matchers, "MAX_KEPT_SECONDS", -1)
     assert texts() == expected
-    assert not core_of(model).constraints()._pool._copies
+    assert not any(it()._lexer for it in core_of(model).constraints()._vocabulary.grammars)
+
+
+def test_a_reply_that_exhausts_the_lexer_spoils_no_other(compiler):
+    costly, cheap = (follower(compiler, regex="7{9}|yesyes" + "d?" * 3000) for _ in range(2))
+    assert cheap("7") == {"7"}
+    with pytest.raises(OptionError, match=r"^regex .*limit of 200,000 steps"):
+        costly("yes", "yes")
+    assert cheap("7", "7") == {"7"}
 
 
 def test_a_slow_mask_ends_its_reply(model, monkeypatch):
     monkeypatch.setattr(matchers, "MAX_MASK_SECONDS", -1)
-    with pytest.raises(OptionError, match=r"^regex .* seconds to match one token"):
+    with pytest.raises(OptionError, match=r"^regex .* second to match one token"):
         model.generate("the", regex="[a-c]{30}")
 
 
@@ -319,3 +328,10 @@ def test_the_host_keeps_its_exceptions_and_exits_cleanly(tiny_artifact):
     command = [sys.executable, "-c", HOST, tiny_artifact]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_lack_of_threads_is_named(compiler, monkeypatch):
+    monkeypatch.setattr("nibblelm.runtime.constraint.STACK_BYTES", 1 << 60)
+    with pytest.raises(NibbleError, match="run out of threads or memory"):
+        follower(compiler, regex="7")
+    assert threading.stack_size() == 0
