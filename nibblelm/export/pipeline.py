@@ -1,6 +1,7 @@
 """The steps of an export, in order."""
 
 import os
+import re
 import warnings
 from contextlib import ExitStack
 from dataclasses import replace
@@ -62,6 +63,8 @@ def export_model(
         raise NibbleError(f"--max-kl must be 0 or more, not {max_kl}.")
     if output.is_dir():
         raise NibbleError(f"{output} is a folder. Name the file to write.")
+    if re.search(r"[\ud800-\udfff]", os.path.realpath(output.parent)):  # torch cannot map it
+        raise NibbleError(f"The folder of {str(output)!a} is not named in UTF-8. Use another.")
     target.require_tools()
 
     # The work folder lies beside the output, since the system's is often held in memory.

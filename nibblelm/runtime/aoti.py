@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nibblelm.errors import NibbleError
+from nibblelm.extras import import_extra
 from nibblelm.files import work_folder
 from nibblelm.runtime.artifact import (
     ZIP_ERRORS,
@@ -43,6 +44,7 @@ class AotiProgram:
     def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
         self._path = artifact.path
         package = _runnable_package(artifact)
+        import_extra(f"running {self._path}", "export", "torch")
         import torch
 
         def not_loading(cause: str) -> NibbleError:

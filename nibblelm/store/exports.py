@@ -17,10 +17,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from nibblelm.errors import NibbleError
-from nibblelm.files import replacing
+from nibblelm.files import cache_folder, replacing
 from nibblelm.models.hub_cache import files_under, lies_in
 from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress
@@ -142,10 +140,6 @@ class CachedExport:
         source = self.source
         paths = (source.tokenizer_path, source.params_path, source.lora, text)
         return [path for path in paths if path]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("NIBBLELM_CACHE") or user_cache_path("nibblelm")).absolute()
 
 
 def exports_of(name: str, stem: str = "*") -> list[Path]:
