@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -279,7 +279,9 @@ DEMANDING_CLIENTS = (
 )
 
 
-def soak(server: Server, requests: int) -> tuple[Counter[str], list[float]]:
+def soak(
+    server: Server, requests: int, demanding: Iterable[Callable[[Server, int], object]] = ()
+) -> tuple[Counter[str], list[float]]:
     """What came of the requests, and the server's resident megabytes after each quarter of them.
 
     Each of the demanding clients calls once beside each quarter.
@@ -288,7 +290,7 @@ def soak(server: Server, requests: int) -> tuple[Counter[str], list[float]]:
     memory = []
     with ThreadPoolExecutor(8) as pool, ThreadPoolExecutor(len(DEMANDING_CLIENTS)) as others:
         for quarter in range(4):
-            calls = {it.__name__: others.submit(it, server, quarter) for it in DEMANDING_CLIENTS}
+            calls = {it.__name__: others.submit(it, server, quarter) for it in demanding}
             numbers = range(quarter * requests // 4, (quarter + 1) * requests // 4)
             outcomes.update(pool.map(lambda number: mixed_request(server, number), numbers))
             outcomes.update(f"{name}: {call.result()}" for name, call in calls.items())
@@ -309,7 +311,7 @@ def main() -> None:
         speed(args)
         return
     with serving(args.target, "--threads", args.threads) as server:
-        seconds, (outcomes, memory) = timed(lambda: soak(server, args.requests))
+        seconds, (outcomes, memory) = timed(lambda: soak(server, args.requests, DEMANDING_CLIENTS))
     print(*(f"{count:6,} {outcome}" for outcome, count in outcomes.most_common()), sep="\n")
     print("resident MB after each quarter:", *(f"{size:.1f}" for size in memory))
     print(f"{seconds:.0f} s in all")

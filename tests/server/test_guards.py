@@ -1,4 +1,5 @@
 import json
+import logging
 import socket
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import pytest
 
 from benchmarks.server import CHAT, serving
 from nibblelm.cli import build_parser, main
+from nibblelm.cli.server import _Log
 
 KEY = {"Authorization": "Bearer sesame"}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -146,6 +148,13 @@ def test_off_loopback_a_key_is_made_and_printed(tiny_artifact, monkeypatch, caps
     printed = [line.split()[-1] for line in capsys.readouterr().err.splitlines()]
     assert keys == [*printed, None, "sesame"]
     assert keys[0] != keys[1] and len(keys[0]) > 40
+
+
+def test_the_log_spells_out_escape_sequences(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    failure = (ValueError, ValueError("\x1b[2J"), None)
+    _Log().handle(logging.makeLogRecord({"msg": "\x1b]0;title\x07", "exc_info": failure}))
+    assert capsys.readouterr().err == "\\x1b]0;title\\x07\nValueError: \\x1b[2J\n"
 
 
 def test_a_port_in_use_is_named(capsys):

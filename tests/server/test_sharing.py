@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import nibblelm
-from benchmarks.server import CHAT, TEXT, TOPICS, question, serving, soak
+from benchmarks.server import CHAT, DEMANDING_CLIENTS, TEXT, TOPICS, question, serving, soak
 from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.model import core_of
 from nibblelm.runtime.tokenizer import open_tokenizer
@@ -190,9 +190,17 @@ def test_two_thousand_mixed_requests(tiny_artifact):
     with serving(tiny_artifact, "--threads", 1) as server:
         outcomes, megabytes = soak(server, 2000)
         server.wait_for_sequences(0)
+    assert outcomes == {"sound: 200": 1600, "malformed: 400": 200, "abandoned": 200}
+    assert megabytes[-1] - megabytes[1] < 5, megabytes
+
+
+@pytest.mark.slow
+def test_mixed_requests_beside_demanding_clients(tiny_artifact):
+    with serving(tiny_artifact, "--threads", 1) as server:
+        outcomes, _ = soak(server, 200, DEMANDING_CLIENTS)
+        server.wait_for_sequences(0)
     assert outcomes.pop("costly_schema: 400", 0) + outcomes.pop("costly_schema: 200", 0) == 4
     demanding = ["large_logprobs: 400 then 200", "oversized_prompt: 400", "long_prefill: 200"]
     stalled = ["stalled_sender", "stalled_reader", "unfinished_uploads"]
     expected = dict.fromkeys([*demanding, *(f"{name}: dropped" for name in stalled)], 4)
-    assert outcomes == expected | {"sound: 200": 1600, "malformed: 400": 200, "abandoned": 200}
-    assert megabytes[-1] - megabytes[1] < 5, megabytes
+    assert outcomes == expected | {"sound: 200": 160, "malformed: 400": 20, "abandoned": 20}
