@@ -1,8 +1,5 @@
 """Telling whether a constrained reply was cut short."""
 
-from functools import cached_property
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from nibblelm.errors import NibbleError, OptionError
@@ -10,9 +7,6 @@ from nibblelm.runtime.completion import Completion
 from nibblelm.runtime.core import Core
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.reasoning import Phase
-
-if TYPE_CHECKING:
-    from nibblelm.runtime.constraint import ConstraintCompiler
 
 
 class CutShortError(NibbleError):
@@ -23,7 +17,7 @@ class MatchChecker:
     """Asks the constraint which tokens it would allow after a reply's text."""
 
     def __init__(self, core: Core) -> None:
-        self._tokenizer = core.tokenizer
+        self._tokenizer, self._constraints = core.tokenizer, core.constraints
         self._vocab_size = core.manifest.vocab_size
         self._stop_ids = core.manifest.text.stop_ids
 
@@ -56,14 +50,8 @@ class MatchChecker:
         lead = "\n" if tokenizer.adds_first_space else ""  # takes the space that would be added
         tokens = tokenizer.encode_parts([lead + text])[len(tokenizer.encode(lead)) :]
         try:
-            constraint = self._compiler.compile(options, Phase.ANSWER, starts_text=False)
+            constraint = self._constraints().compile(options, Phase.ANSWER, starts_text=False)
             constraint.masker(0)(logits, tokens)
         except OptionError:  # no match begins with this text
             return set()
         return set(np.flatnonzero(logits == 0).tolist())
-
-    @cached_property
-    def _compiler(self) -> "ConstraintCompiler":
-        from nibblelm.runtime.constraint import ConstraintCompiler
-
-        return ConstraintCompiler(self._tokenizer, self._vocab_size, self._stop_ids)

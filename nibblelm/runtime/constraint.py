@@ -10,14 +10,12 @@ from numpy.typing import NDArray
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime import grammar_trial
 from nibblelm.runtime.deep_calls import call_in_thread
-from nibblelm.runtime.grammar import JSON_LAYOUT, MAX_GRAMMAR_CHARACTERS, source_of, spaced_grammar
+from nibblelm.runtime.grammar import source_of, spaced_grammar
 from nibblelm.runtime.host import native_section
 from nibblelm.runtime.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
 from nibblelm.runtime.options import Options
 from nibblelm.runtime.reasoning import CLOSE, OPEN, Phase
 from nibblelm.runtime.tokenizer import CALL_CLOSE, CALL_OPEN, Tokenizer
-
-__all__ = ["JSON_LAYOUT", "MAX_GRAMMAR_CHARACTERS", "Constraint", "ConstraintCompiler"]
 
 T = TypeVar("T")
 

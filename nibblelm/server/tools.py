@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from nibblelm.runtime.constraint import JSON_LAYOUT
+from nibblelm.runtime.grammar import JSON_LAYOUT
 from nibblelm.runtime.stops import partial_match
 from nibblelm.runtime.tokenizer import CALL_CLOSE, CALL_OPEN
 from nibblelm.server.errors import ApiError

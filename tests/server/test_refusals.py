@@ -8,7 +8,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from benchmarks.server import CHAT, TEXT
-from nibblelm.runtime.constraint import MAX_GRAMMAR_CHARACTERS
+from nibblelm.runtime.grammar import MAX_GRAMMAR_CHARACTERS
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_replies
 
