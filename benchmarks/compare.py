@@ -21,10 +21,10 @@ from benchmarks.engines import LlamaCpp, Nibblelm
 from benchmarks.limits import Limits, best_limits, limits_probe
 from benchmarks.records import merge_records
 from benchmarks.rows import ROWS, Decode, Prefill, Result, Row, better_setting
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.artifact.reader import Artifact
 from nibblelm.cli.flags import positive
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.manifest import Manifest
 from nibblelm.verify.speed import weight_bytes_per_token
 
 

@@ -18,10 +18,10 @@ from tempfile import TemporaryDirectory
 import nibblelm
 from benchmarks.engines import run
 from benchmarks.records import merge_records
+from nibblelm.checkpoints.source import HUB_ALIASES, ModelSource
 from nibblelm.cli.flags import positive
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_text
-from nibblelm.models.source import HUB_ALIASES, ModelSource
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.verify.perplexity import DEFAULT_CHUNK_SIZE, DEFAULT_CHUNKS, score_text
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from nibblelm.batch.results import describe_origin, open_results
 from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.batch.source import open_source, read_lines
-from nibblelm.runtime.conversation import Conversation
-from nibblelm.runtime.many import BATCH_SIZE
-from nibblelm.runtime.model import Model, core_of
+from nibblelm.chat.conversation import Conversation
+from nibblelm.runtime.batching import BATCH_SIZE
+from nibblelm.runtime.model import Model, responder_of
 from nibblelm.runtime.profile import measuring
 from nibblelm.verify.speed import peak_memory
 
@@ -68,7 +68,7 @@ def chat(model: Model, turns: int) -> list[int]:
 
 def measure(model: Model, job: Job, size: int) -> Cost:
     before, began = peak_memory(), process_time()
-    with measuring(core_of(model).engine) as profile:
+    with measuring(responder_of(model).engine) as profile:
         lengths = job(model, size)
     pages = sum(-(-length // _PAGE_TOKENS) for length in sorted(lengths)[-BATCH_SIZE:])
     token_bytes = sum(2 * 2 * layer.kv_heads * layer.head_dim for layer in model.manifest.cache)

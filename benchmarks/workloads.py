@@ -29,14 +29,14 @@ from typing import Any, TypeVar
 
 import nibblelm
 from benchmarks import tenfold
+from nibblelm.artifact.reader import Artifact
 from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.batch.source import Line
 from nibblelm.cli.flags import positive
 from nibblelm.cli.output import megabytes, table
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.engine import Span
-from nibblelm.runtime.model import Model, core_of
+from nibblelm.runtime.engine.loop import Span
+from nibblelm.runtime.model import Model, responder_of
 from nibblelm.runtime.profile import measuring
 from nibblelm.verify.speed import decode_rate, peak_memory
 
@@ -109,7 +109,7 @@ def long_reply(path: Path, args: argparse.Namespace) -> Rows:
     next(stream)  # prefill
     rows = []
     for quarter in range(1, 5):
-        with measuring(core_of(model).engine) as profile:
+        with measuring(responder_of(model).engine) as profile:
             while profile.tokens < args.tokens // 4 and next(stream, None) is not None:
                 pass
         if not profile.tokens:
@@ -164,7 +164,7 @@ def unrelated_prompts(args: argparse.Namespace) -> Rows:
         tokens = steps[-1][0] + sum(span.end - span.start for span in spans)
         steps.append((tokens, perf_counter(), peak_memory()))
 
-    with core_of(model).engine.watch(note_step):
+    with responder_of(model).engine.watch(note_step):
         deque(model.generate_many(prompts, **options), maxlen=0)
     new_tokens, tokens_run = args.prompts * args.new_tokens, steps[-1][0]
     together = new_tokens / (perf_counter() - steps[0][1])
@@ -196,7 +196,7 @@ def shared(args: argparse.Namespace) -> Rows:
     one, other = (model.prompt_ids([{"role": "system", "content": SYSTEM}, *t]) for t in turns)
     prefix = next(at for at in count() if one[at] != other[at])
     spans: list[Span] = []
-    with core_of(model).engine.watch(spans.extend):
+    with responder_of(model).engine.watch(spans.extend):
         settings = Settings("text", {"max_new_tokens": 8, "temperature": 0}, system=SYSTEM)
         results = list(answer_lines(model, lines, settings))
     written = sum(max(min(span.end, prefix) - span.start, 0) for span in spans)

@@ -20,8 +20,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from nibblelm.artifact.manifest import Manifest
     from nibblelm.runtime.completion import Completion, Stream
-    from nibblelm.runtime.manifest import Manifest
     from nibblelm.runtime.model import Model, load
 else:
 

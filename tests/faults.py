@@ -17,11 +17,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from nibblelm.export.archive import append_members
-from nibblelm.export.packing import ENCODINGS, PackedMatrix, pack, unpack
-from nibblelm.runtime.artifact import MEMBER_FOLDER, Artifact
-from nibblelm.runtime.fused import FusedProgram
-from nibblelm.runtime.xnnpack import XnnpackProgram
+from nibblelm.artifact.archive import append_members
+from nibblelm.artifact.reader import MEMBER_FOLDER, Artifact
+from nibblelm.export.fused.packing import ENCODINGS, PackedMatrix, pack, unpack
+from nibblelm.runtime.programs.fused import FusedProgram
+from nibblelm.runtime.programs.xnnpack import XnnpackProgram
 from nibblelm.verify.check import check_artifact
 
 

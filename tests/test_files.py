@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from nibblelm import NibbleError
+from nibblelm.chat.transcript import load_transcript
 from nibblelm.export.probes import read_probes
 from nibblelm.files import read_json, read_text, replacing, work_folder
 from nibblelm.quant.recipe import parse_recipe
-from nibblelm.runtime.transcript import load_transcript
 from nibblelm.verify.cases import read_cases
 
 MESSAGES = '"messages": [{"role": "user", "content": "café"DEEP}, ANSWER]'.replace(

@@ -12,7 +12,7 @@ import pytest
 import nibblelm
 import nibblelm.export
 from nibblelm.cli import COMMANDS, build_parser
-from nibblelm.runtime.options import Options
+from nibblelm.options import Options
 from nibblelm.server.app import create_app
 from nibblelm.server.generation import ROUTES
 from nibblelm.server.settings import Settings

@@ -1,5 +1,5 @@
 // The operators of a `fused` program: they check a call and pass it to the kernels.
-// nibblelm/export/operators.py has each one's schema and its definition in PyTorch.
+// nibblelm/export/fused/operators.py has each one's schema and its definition in PyTorch.
 #pragma once
 
 #include <iterator>

@@ -3,10 +3,10 @@
 import numpy as np
 
 from nibblelm.errors import NibbleError, OptionError
+from nibblelm.options import Options
 from nibblelm.runtime.completion import Completion
-from nibblelm.runtime.core import Core
-from nibblelm.runtime.options import Options
-from nibblelm.runtime.reasoning import Phase
+from nibblelm.runtime.responder import Responder
+from nibblelm.text.reasoning import Phase
 
 
 class CutShortError(NibbleError):
@@ -16,10 +16,10 @@ class CutShortError(NibbleError):
 class MatchChecker:
     """Asks the constraint which tokens it would allow after a reply's text."""
 
-    def __init__(self, core: Core) -> None:
-        self._tokenizer, self._constraints = core.tokenizer, core.constraints
-        self._vocab_size = core.manifest.vocab_size
-        self._stop_ids = core.manifest.text.stop_ids
+    def __init__(self, responder: Responder) -> None:
+        self._tokenizer, self._constraints = responder.tokenizer, responder.constraints
+        self._vocab_size = responder.manifest.vocab_size
+        self._stop_ids = responder.manifest.text.stop_ids
 
     def fault(self, completion: Completion, options: Options) -> CutShortError | None:
         """Why a reply does not satisfy its constraint, if it has one."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.capacity import choose_capacity
 
 PROCESS_BYTES = 500_000_000  # Python with Ray Data, the tokenizer and a step's buffers

@@ -16,10 +16,10 @@ from nibblelm.batch.layout import Format
 from nibblelm.batch.matching import CutShortError, MatchChecker
 from nibblelm.batch.source import Line
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
-from nibblelm.runtime.many import BATCH_SIZE, Job
-from nibblelm.runtime.model import Model, core_of
-from nibblelm.runtime.options import CONSTRAINTS, Options
-from nibblelm.runtime.prompts import Prompt, is_chat
+from nibblelm.options import CONSTRAINTS, Options
+from nibblelm.runtime.batching import BATCH_SIZE, Job
+from nibblelm.runtime.model import Model, responder_of
+from nibblelm.text.prompts import Prompt, is_chat
 
 Row = dict[str, Any]
 Result = dict[str, Any]
@@ -56,7 +56,7 @@ def answer_lines(
 ) -> Generator[Result, None, None]:
     """One result for each line, in order. A bad row's holds an error, and the rest go on."""
     started: deque[tuple[Line, Any, Job | NibbleError]] = deque()  # with their ids
-    matches = MatchChecker(core_of(model))
+    matches = MatchChecker(responder_of(model))
 
     def jobs() -> Iterator[Job | NibbleError]:
         for line in lines:
@@ -83,10 +83,10 @@ def check_shared_options(model: Model, settings: Settings) -> None:
 
 def check_template(model: Model) -> None:
     """Compile the chat template, which would otherwise wait for the first row with messages."""
-    from nibblelm.runtime.template import ChatTemplate
+    from nibblelm.text.template import ChatTemplate
 
     text = model.manifest.text
-    ChatTemplate(text.chat_template or "", text.special_tokens, core_of(model).tokenizer)
+    ChatTemplate(text.chat_template or "", text.special_tokens, responder_of(model).tokenizer)
 
 
 def check_some_row_runs(model: Model, lines: Iterable[Line], settings: Settings) -> None:

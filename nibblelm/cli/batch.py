@@ -61,7 +61,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nibblelm.batch.rows import Settings
     from nibblelm.batch.source import open_source, read_lines
-    from nibblelm.runtime.many import check_batch_size
+    from nibblelm.runtime.batching import check_batch_size
 
     if args.file is None:
         if args.model is None or args.pte_path is None:

@@ -16,7 +16,7 @@ from nibblelm.errors import NibbleError
 
 if TYPE_CHECKING:
     from nibblelm.cli.chat_session import ChatSession
-    from nibblelm.runtime.engine import Span
+    from nibblelm.runtime.engine.loop import Span
 
 USAGE = "TARGET [options]"
 EXAMPLES = """\
@@ -40,9 +40,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from nibblelm.chat.conversation import Conversation
     from nibblelm.cli.chat_session import COMMANDS, ChatSession
-    from nibblelm.runtime.conversation import Conversation
-    from nibblelm.runtime.model import core_of
+    from nibblelm.runtime.model import responder_of
 
     options = flags.sampling_options(args) | flags.template_options(args)
     prompt = None if args.prompt is None else inputs.with_piped_text(args.prompt)
@@ -51,7 +51,7 @@ def run(args: Namespace) -> None:
     session = ChatSession(model, conversation, args.json, lambda: profile.reporting(args, model))
     # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))
-    with core_of(model).engine.watch(print_spans) if args.trace_cache else nullcontext():
+    with responder_of(model).engine.watch(print_spans) if args.trace_cache else nullcontext():
         if prompt is not None:
             session.reply(prompt)
         elif sys.stdin.isatty():

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
+from nibblelm.chat.conversation import Conversation
+from nibblelm.chat.transcript import load_transcript, save_transcript
 from nibblelm.cli.output import megabytes, notify, print_json, show, table
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.completion import Completion, Part
-from nibblelm.runtime.conversation import Conversation
 from nibblelm.runtime.model import Model
-from nibblelm.runtime.transcript import load_transcript, save_transcript
 
 COMMANDS = {
     "/undo": "take back the last turn",

@@ -2,11 +2,11 @@
 
 from argparse import ArgumentParser, Namespace
 
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.output import notify
 from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra
-from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
 USAGE = "NAME [options]"
@@ -32,13 +32,13 @@ def run(args: Namespace) -> None:
     if not isinstance(origin, names.OnHub):
         raise NibbleError(f"{origin} is a path on this machine, so there is nothing to download.")
     if names.is_artifact(args.model):
-        from nibblelm.runtime.artifact import Artifact
+        from nibblelm.artifact.reader import Artifact
 
         Artifact.open(download_artifact(origin, source))
     else:
         import_extra("using a checkpoint", "export", "torch", "safetensors")
 
-        from nibblelm.models.opening import open_checkpoint
+        from nibblelm.checkpoints.loader import open_checkpoint
 
         # This fetches just what export reads, and refuses what it would.
         open_checkpoint(source, newest=True)

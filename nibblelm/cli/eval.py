@@ -152,7 +152,7 @@ def check_usage(args: Namespace) -> None:
 def open_reference(args: Namespace) -> FloatReference:
     import torch
 
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
     from nibblelm.verify.float_reference import FloatReference
 
     if args.threads is not None:

@@ -13,7 +13,7 @@ from nibblelm.errors import NibbleError
 if TYPE_CHECKING:
     from argparse import _ActionsContainer
 
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
 
 
 class UsageError(Exception):
@@ -77,7 +77,7 @@ def add_model_directory(parser: _ActionsContainer) -> None:
 
 
 def model_source(args: Namespace) -> ModelSource:
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
 
     if args.model is None and args.checkpoint_path is None:
         raise UsageError("name a MODEL, or give --checkpoint-path")
@@ -151,7 +151,7 @@ def add_sampling(parser: ArgumentParser, **defaults: float) -> None:
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:
-    from nibblelm.runtime.options import Options
+    from nibblelm.options import Options
 
     options = {name: value for name in SAMPLING if (value := getattr(args, name)) is not None}
     if args.json_schema is not None:

@@ -49,7 +49,7 @@ def with_piped_text(prompt: str | None) -> str | None:
 
 
 def _files_read(args: Namespace) -> Iterator[Path]:
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
     from nibblelm.store.inputs import local_files
 
     given = {name: value for name, value in vars(args).items() if value and name not in OUTPUTS}

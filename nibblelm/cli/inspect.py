@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from dataclasses import asdict
 
+    from nibblelm.artifact.reader import Artifact
     from nibblelm.cli.summary import summary
-    from nibblelm.runtime.artifact import Artifact
 
     path = target.artifact(args.artifact, args, to_run=False)
     manifest = Artifact.open(path).manifest

@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
+from nibblelm.checkpoints.source import HUB_MODELS, STORIES
 from nibblelm.cli import flags
 from nibblelm.cli.output import megabytes, print_json, show
-from nibblelm.models.source import HUB_MODELS, STORIES
 
 USAGE = "[options]"
 EXAMPLES = """\

@@ -25,10 +25,10 @@ def reporting(args: Namespace, model: Model) -> Iterator[None]:
         yield
         return
 
-    from nibblelm.runtime.model import core_of
+    from nibblelm.runtime.model import responder_of
     from nibblelm.runtime.profile import measuring
 
-    with measuring(core_of(model).engine) as profile:
+    with measuring(responder_of(model).engine) as profile:
         yield
     if profile.tokens:
         notify(f"\n{table(rows(profile))}")

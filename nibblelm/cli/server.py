@@ -117,13 +117,13 @@ def run(args: Namespace) -> None:
         )
     require_extra("the server", "server", "fastapi", "uvicorn")
 
-    from nibblelm.runtime.model import core_of
+    from nibblelm.runtime.model import responder_of
     from nibblelm.server.serve import is_local, listen, serve
 
     with listen(args.host, args.port) as listener:  # first, since an export may take minutes
         model = target.load(args)
         # A fault in the operator's own constraint or template shows now, not in clients' errors.
-        core_of(model).make_reply([0], sampling)
+        responder_of(model).make_reply([0], sampling)
         if args.chat_template:
             model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
         if settings.api_key is None and not (args.no_api_key or is_local(listener)):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from nibblelm.artifact.manifest import Manifest, StoredMatrix
 from nibblelm.cli.output import megabytes
-from nibblelm.runtime.manifest import Manifest, StoredMatrix
 
 RUNS_IN = {
     "fused": [

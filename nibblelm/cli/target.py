@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nibblelm
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
 from nibblelm.cli.output import notify, progress_bars
 from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra
-from nibblelm.models.source import ModelSource
 from nibblelm.store import names
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
             )
         return Path(name)
 
-    from nibblelm.runtime.artifact import Artifact, may_hold_code
+    from nibblelm.artifact.reader import Artifact, may_hold_code
     from nibblelm.store.downloads import download_artifact, find_download
 
     origin = names.hub_artifact(name)
@@ -161,8 +161,8 @@ def _eager_loader(args: Namespace) -> Callable[..., Model]:
     source = flags.model_source(args)
     import_extra("--eager", "export", "torch", "safetensors")
 
-    from nibblelm.models.eager import load_eager
     from nibblelm.quant.recipe import parse_recipe
+    from nibblelm.verify.eager import load_eager
 
     if parse_recipe(None, args.dtype).dtype not in (None, "fp32"):
         notify("--dtype has no effect on --eager, which computes in fp32.")

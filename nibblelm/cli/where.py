@@ -25,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
     from nibblelm.store.downloads import find_download
     from nibblelm.store.exports import exports_of
 

@@ -1,8 +1,8 @@
 """From a checkpoint to an artifact. This package needs the `export` extra."""
 
-from nibblelm.export.upstream import hide_upstream_warnings
+from nibblelm.checkpoints.source import ModelSource
+from nibblelm.export.warning_filters import hide_upstream_warnings
 from nibblelm.extras import EXPORTER, importing_extra
-from nibblelm.models.source import ModelSource
 
 hide_upstream_warnings()  # first, since some come as the packages are imported
 with importing_extra("nibblelm.export", "export", *EXPORTER):

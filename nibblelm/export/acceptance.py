@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from nibblelm.artifact.acceptance import AcceptanceTest, Predictions, Probe, is_looping
+from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
 from nibblelm.export.probes import ANSWER, QUESTION, TEXTS
-from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.decoder import decoder_logits
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.simulation import simulated_logits
-from nibblelm.runtime.acceptance import AcceptanceTest, Predictions, Probe, is_looping
-from nibblelm.runtime.prompts import PromptEncoder
-from nibblelm.runtime.template import ChatTemplate
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.text.prompts import PromptEncoder
+from nibblelm.text.template import ChatTemplate
+from nibblelm.text.tokenizer import open_tokenizer
 
 TOP_TOKENS = 16
 SCORED_TOKENS = 128  # of each probe

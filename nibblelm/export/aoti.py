@@ -11,17 +11,17 @@ import torch
 from torch.export import ExportedProgram
 
 from nibblelm import _native
+from nibblelm.artifact.manifest import PackageInfo
 from nibblelm.errors import NibbleError
 from nibblelm.export.aoti_shims import shims
 from nibblelm.export.backend import ProgramSettings, WrittenProgram
 from nibblelm.export.fused import FUSED
-from nibblelm.export.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
+from nibblelm.export.fused.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
 from nibblelm.files import work_folder
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
-from nibblelm.runtime.aoti import this_platform
-from nibblelm.runtime.manifest import PackageInfo
+from nibblelm.runtime.programs.aoti import this_platform
 
 # Upper bounds on the code in a package.
 _FIXED_BYTES = 1_000_000

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from torch import Tensor
 
-from nibblelm.models.checkpoint import Checkpoint
+from nibblelm.artifact.manifest import PackageInfo, TextConfig
+from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix, ScaleRule
 from nibblelm.quant.plan import Storage
-from nibblelm.runtime.manifest import PackageInfo, TextConfig
 
 Warn = Callable[[str], None]
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
-from nibblelm.export.openers import QUESTIONS, TEXTS
+from nibblelm.export.calibration_prompts import QUESTIONS, TEXTS
 from nibblelm.files import JSON_SUFFIXES, read_json_lines, read_text
-from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.progress import Progress
 from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.model import load
-from nibblelm.runtime.prompts import Prompt, PromptEncoder, is_chat
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
+from nibblelm.text.tokenizer import open_tokenizer
 
 SEQUENCES, SEQUENCE_TOKENS = 64, 256
 SAMPLING = {"max_new_tokens": None, "temperature": 1, "top_k": 0, "top_p": 0.98, "ignore_eos": True}

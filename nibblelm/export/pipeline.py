@@ -8,6 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nibblelm.artifact import acceptance
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export.acceptance import check_in_new_process, record_acceptance
 from nibblelm.export.aoti import AOTI
@@ -18,14 +23,9 @@ from nibblelm.export.quantize import quantize_model
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import refuse_overwriting, replacing, work_folder
-from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.device import choose_device
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
-from nibblelm.runtime import acceptance
-from nibblelm.runtime.manifest import Manifest
 
 BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
 

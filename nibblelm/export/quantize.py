@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nibblelm.artifact.manifest import Calibration
+from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
 from nibblelm.export.calibration_text import read_tokens, sample_tokens
 from nibblelm.export.fused import FUSED
 from nibblelm.export.writing import QuantizedModel, write_artifact
-from nibblelm.models.checkpoint import Checkpoint
 from nibblelm.models.device import CPU
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.budget import spend
@@ -24,7 +25,6 @@ from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.rounding import RoundedWeights
 from nibblelm.quant.sensitivity import estimate_losses
 from nibblelm.quant.store import WeightStore
-from nibblelm.runtime.manifest import Calibration
 
 # Upper bounds on what a file holds beside its weights.
 _FIXED_BYTES = 100_000  # the manifest and the standard probes

@@ -6,16 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from nibblelm.export.archive import append_members, program_size
-from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
-from nibblelm.models.checkpoint import Checkpoint
-from nibblelm.models.weights import Weights
-from nibblelm.progress import Progress
-from nibblelm.quant.matrix import Matrix
-from nibblelm.quant.plan import Format
-from nibblelm.quant.recipe import Recipe
-from nibblelm.runtime.integrity import ProgramFile
-from nibblelm.runtime.manifest import (
+from nibblelm.artifact.archive import append_members, program_size
+from nibblelm.artifact.integrity import ProgramFile
+from nibblelm.artifact.manifest import (
     FORMAT_VERSION,
     CacheLayer,
     Calibration,
@@ -23,6 +16,13 @@ from nibblelm.runtime.manifest import (
     ProgramInfo,
     StoredMatrix,
 )
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
+from nibblelm.models.weights import Weights
+from nibblelm.progress import Progress
+from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.plan import Format
+from nibblelm.quant.recipe import Recipe
 
 
 @dataclass(frozen=True)

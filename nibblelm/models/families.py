@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from nibblelm.models.config import HuggingFaceConfig
+    from nibblelm.checkpoints.config import HuggingFaceConfig
 
 
 @dataclass(frozen=True)

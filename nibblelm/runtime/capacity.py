@@ -4,11 +4,11 @@ import math
 from numbers import Real
 from typing import NamedTuple
 
+from nibblelm.artifact.manifest import Manifest
 from nibblelm.errors import NibbleError, OptionError
+from nibblelm.options import check_integer
 from nibblelm.runtime.machine import memory_limit
-from nibblelm.runtime.manifest import Manifest
-from nibblelm.runtime.options import check_integer
-from nibblelm.runtime.program import Program
+from nibblelm.runtime.programs.program import Program
 
 # A short context should not keep sequences from running together, so the cache gets this many
 # tokens at least, as long as they fit in this much memory.

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.artifact import Artifact
+from nibblelm.options import Options, check_integer
+from nibblelm.runtime.batching import BATCH_SIZE, Job, complete_in_order
 from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.completion import Completion, Stream
-from nibblelm.runtime.core import Core
-from nibblelm.runtime.drafters import choose_drafter
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.manifest import Manifest
-from nibblelm.runtime.many import BATCH_SIZE, Job, complete_in_order
-from nibblelm.runtime.options import Options, check_integer
-from nibblelm.runtime.program import Program
-from nibblelm.runtime.prompts import Prompt, PromptEncoder
-from nibblelm.runtime.requests import Scoring
-from nibblelm.runtime.speculation import Drafter, Drafts, Speculator
+from nibblelm.runtime.engine.drafters import choose_drafter
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.requests import Scoring
+from nibblelm.runtime.engine.speculation import Drafter, Drafts, Speculator
+from nibblelm.runtime.programs.program import Program
+from nibblelm.runtime.responder import Responder
 from nibblelm.runtime.threads import choose_threads
-from nibblelm.runtime.tokenizer import Tokenizer, open_tokenizer
+from nibblelm.text.prompts import Prompt, PromptEncoder
+from nibblelm.text.tokenizer import Tokenizer, open_tokenizer
 
 
 class Model:
@@ -50,7 +50,7 @@ class Model:
         self._speculator = None if drafter is None else Speculator(drafter)
         prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
         engine = Engine(program, cache_tokens or context, self._speculator)
-        self._core = Core(manifest, context, tokenizer, prompts, engine)
+        self._responder = Responder(manifest, context, tokenizer, prompts, engine)
 
     @property
     def drafts(self) -> Drafts | None:
@@ -73,7 +73,7 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
-        reply = self._core.make_reply(prompt, options)
+        reply = self._responder.make_reply(prompt, options)
         return Stream(reply.follow(), reply.cancel)
 
     def generate_many(
@@ -94,21 +94,21 @@ class Model:
         self, jobs: Iterable[Job | NibbleError], *, batch_size: int = BATCH_SIZE
     ) -> Generator[Completion | NibbleError, None, None]:
         """As `generate_many`, for (prompt, options) pairs. Errors are yielded, not raised."""
-        return complete_in_order(self._core, jobs, batch_size)
+        return complete_in_order(self._responder, jobs, batch_size)
 
     def logits(self, token_ids: Sequence[int], *, start: int = 0) -> NDArray[np.float32]:
         """[tokens, vocabulary] logits. Row i scores the token that follows `token_ids[i]`.
 
         The rows before `start` are left out, so those tokens may come from the cache.
         """
-        ids = self._core.prompts.check_ids(token_ids, reserve=0)
+        ids = self._responder.prompts.check_ids(token_ids, reserve=0)
         check_integer("start", start, least=0)
         if start >= len(ids):
             raise NibbleError(f"start is {start:,}, but there are only {len(ids):,} tokens.")
         request = Scoring(ids, self.manifest.vocab_size, int(start))
         try:
-            self._core.engine.submit(request)
-            self._core.engine.run_until(lambda: request.finished)
+            self._responder.engine.submit(request)
+            self._responder.engine.run_until(lambda: request.finished)
         finally:
             request.finished = True
         if request.error:
@@ -120,27 +120,27 @@ class Model:
 
         With `literal`, what spells a control token stays text.
         """
-        return self._core.prompts.encode_text(text, literal)
+        return self._responder.prompts.encode_text(text, literal)
 
     def clear_cache(self) -> None:
         """Forget all cached prefixes, so that the next prompt is computed in full."""
-        self._core.engine.clear_cache()
+        self._responder.engine.clear_cache()
 
     def prompt_ids(
         self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        return self._core.prompts.encode(prompt, template_args)
+        return self._responder.prompts.encode(prompt, template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A control token: b""."""
-        (token_id,) = self._core.prompts.check_ids([token_id], reserve=0)
-        return self._core.tokenizer.token_bytes(token_id)
+        (token_id,) = self._responder.prompts.check_ids([token_id], reserve=0)
+        return self._responder.tokenizer.token_bytes(token_id)
 
 
-def core_of(model: Model) -> Core:
+def responder_of(model: Model) -> Responder:
     """For nibblelm's own use: what `Model` keeps out of its public face."""
-    return model._core
+    return model._responder
 
 
 def load(

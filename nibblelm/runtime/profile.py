@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
-from nibblelm.runtime.engine import Engine, Span
+from nibblelm.runtime.engine.loop import Engine, Span
 
 
 @dataclass

@@ -4,11 +4,11 @@ from collections.abc import Generator
 from time import perf_counter
 
 from nibblelm.runtime.completion import Completion, Part, Timings, TokenLogprob
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.reasoning import ReasoningSplitter
-from nibblelm.runtime.requests import Generation
-from nibblelm.runtime.stops import StopFilter
-from nibblelm.runtime.tokenizer import Detokenizer
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.requests import Generation
+from nibblelm.text.reasoning import ReasoningSplitter
+from nibblelm.text.stops import StopFilter
+from nibblelm.text.tokenizer import Detokenizer
 
 
 class Reply:

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
+from nibblelm.options import check_integer
 from nibblelm.runtime.machine import cpu_quotas, read_setting
-from nibblelm.runtime.options import check_integer
 
 MAX_THREADS = 256
 

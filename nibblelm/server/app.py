@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
-from nibblelm.runtime.model import Model, core_of
+from nibblelm.runtime.model import Model, responder_of
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
 from nibblelm.server.generation import ROUTES, GenerationEndpoint
@@ -67,7 +67,7 @@ def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool)
     @app.get("/health")
     async def health(response: Response) -> dict[str, Any]:
         if driver.is_failing and not driver.sequences:  # the fault may have been one request's
-            probe = core_of(model).make_reply([0], {"max_new_tokens": 1})
+            probe = responder_of(model).make_reply([0], {"max_new_tokens": 1})
             with suppress(ApiError), driver.running([probe]) as job:
                 async for _ in job:
                     pass

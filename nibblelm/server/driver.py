@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
-from nibblelm.runtime.engine import Span
-from nibblelm.runtime.model import Model, core_of
+from nibblelm.runtime.engine.loop import Span
+from nibblelm.runtime.model import Model, responder_of
 from nibblelm.runtime.reply import Reply
 from nibblelm.server.errors import ApiError
 
@@ -94,7 +94,7 @@ class Driver:
 
     def __init__(self, model: Model) -> None:
         self.is_failing = False  # the model has failed, and not run since
-        self._engine = core_of(model).engine
+        self._engine = responder_of(model).engine
         self._jobs: tuple[Job, ...] = ()  # replaced, never changed, so reading takes no lock
         self._changed = threading.Condition()
         self._is_closed = False

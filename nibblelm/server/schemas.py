@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from nibblelm.runtime.options import MAX_LOGPROBS
+from nibblelm.options import MAX_LOGPROBS
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import MAX_CHOICES, MAX_STOPS, check_json_values
 

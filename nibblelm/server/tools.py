@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from nibblelm.runtime.grammar import JSON_LAYOUT
-from nibblelm.runtime.stops import partial_match
-from nibblelm.runtime.tokenizer import CALL_CLOSE, CALL_OPEN
 from nibblelm.server.errors import ApiError
 from nibblelm.server.schemas import Call, ChatRequest, Function, Tool, ToolCall
+from nibblelm.text.constraints.grammar import JSON_LAYOUT
+from nibblelm.text.stops import partial_match
+from nibblelm.text.tokenizer import CALL_CLOSE, CALL_OPEN
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 # From an opening tag to the next tag that no string quotes. A string left open ends with its line.

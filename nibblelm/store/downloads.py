@@ -7,8 +7,14 @@ from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy
 
-from nibblelm.models.hub_cache import CONFIG, CachedRepository, cache_root, files_under, read_ref
-from nibblelm.models.source import STORIES, STORIES_REPOSITORY, ModelSource
+from nibblelm.checkpoints.hub_cache import (
+    CONFIG,
+    CachedRepository,
+    cache_root,
+    files_under,
+    read_ref,
+)
+from nibblelm.checkpoints.source import STORIES, STORIES_REPOSITORY, ModelSource
 from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
 
 
@@ -32,7 +38,7 @@ def find_download(origin: OnHub, cache: Path | None) -> Path | None:
 
 def download_artifact(origin: OnHub, source: ModelSource) -> Path:
     """The newest version of the file. `source` gives the login and the cache."""
-    from nibblelm.models.download import Repository
+    from nibblelm.checkpoints.download import Repository
 
     assert origin.filename is not None
     with Repository(origin.repo_id, source, newest=True) as files:

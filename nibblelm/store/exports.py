@@ -17,13 +17,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from nibblelm.artifact.reader import Artifact
+from nibblelm.checkpoints.hub_cache import files_under, lies_in
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.files import cache_folder, replacing
-from nibblelm.models.hub_cache import files_under, lies_in
-from nibblelm.models.source import ModelSource
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.store.downloads import Removal, find_download
 from nibblelm.store.inputs import checkpoint_files, read_with
 from nibblelm.store.names import OnHub, full_name, locate_model
@@ -59,8 +59,8 @@ class CachedExport:
 
     def make(self, notify: Notify, progress: Progress) -> Path:
         """Download and export the model, unless another process does so first."""
+        from nibblelm.checkpoints.loader import open_checkpoint
         from nibblelm.export import export_model
-        from nibblelm.models.opening import open_checkpoint
 
         with _exclusive(notify) as work:
             shapes = open_checkpoint(self.source).spec.matrix_shapes().values()

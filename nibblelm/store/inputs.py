@@ -3,9 +3,9 @@
 from contextlib import suppress
 from pathlib import Path
 
+from nibblelm.checkpoints.hub_cache import CachedRepository
+from nibblelm.checkpoints.source import HUGGINGFACE_FILES, ModelSource, find_pickles
 from nibblelm.errors import NibbleError
-from nibblelm.models.hub_cache import CachedRepository
-from nibblelm.models.source import HUGGINGFACE_FILES, ModelSource, find_pickles
 from nibblelm.store.names import OnHub, locate_model
 
 

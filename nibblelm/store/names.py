@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from nibblelm.errors import NibbleError
-from nibblelm.models.source import (
+from nibblelm.checkpoints.source import (
     HUB_ALIASES,
     STORIES,
     STORIES_REPOSITORY,
     ModelSource,
     find_alias,
 )
+from nibblelm.errors import NibbleError
 
 HUB_PREFIX = "hf:"
 ARTIFACT_SUFFIXES = (".pte", ".pt2")

@@ -11,10 +11,10 @@ import msgspec
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json_lines
+from nibblelm.options import is_whole
 from nibblelm.progress import Progress, silent
 from nibblelm.runtime.completion import Stream
 from nibblelm.runtime.model import Model
-from nibblelm.runtime.options import is_whole
 
 DEFAULT_MAX_NEW_TOKENS = 64
 

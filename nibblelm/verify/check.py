@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import msgspec
 import numpy as np
 
+from nibblelm.artifact.acceptance import MEMBER, AcceptanceTest, Probe
+from nibblelm.artifact.reader import Artifact, damaged
 from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
-from nibblelm.runtime.acceptance import MEMBER, AcceptanceTest, Probe
-from nibblelm.runtime.artifact import Artifact, damaged
 from nibblelm.runtime.threads import choose_threads
 from nibblelm.verify.replay import NotFiniteError, ProbeResult, Replayer
 

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.models.decoder import decoder_states, head_matrix
 from nibblelm.models.device import choose_device
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.runtime.model import Model
-from nibblelm.runtime.prompts import PromptEncoder
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.text.prompts import PromptEncoder
+from nibblelm.text.tokenizer import open_tokenizer
 
 # So many tokens go through a layer each time it is loaded, which bounds the activations.
 _PASS_TOKENS = 4096

@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from nibblelm.artifact.acceptance import Predictions, Probe, is_looping
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.acceptance import Predictions, Probe, is_looping
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.model import Model
-from nibblelm.runtime.program import Program, Step
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.runtime.programs.program import Program, Step
+from nibblelm.text.tokenizer import open_tokenizer
 from nibblelm.verify.divergence import log_softmax
 
 CHUNK_TOKENS = 37  # short, so that probes take several chunks, and out of step with pages and tiles

@@ -11,11 +11,11 @@ from statistics import median
 from typing import Literal
 
 import nibblelm
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.runtime.completion import Completion
-from nibblelm.runtime.manifest import Manifest
 from nibblelm.runtime.model import Model
 
 

@@ -10,9 +10,9 @@ from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 
 import nibblelm
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli.chat_input import typed_lines
 from nibblelm.cli.chat_session import ChatSession
-from nibblelm.models.source import ModelSource
 from tests.tiny import make_llama2c_checkpoint
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from nibblelm.models import download
+from nibblelm.checkpoints import download
 
 GREEDY = ("--max-new-tokens", 6, "--temperature", 0, "--threads", 1)
 

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
+from nibblelm.artifact.manifest import StoredMatrix
 from nibblelm.cli.summary import fallback
-from nibblelm.runtime.manifest import StoredMatrix
 from tests.tiny import STORIES_15M, make_llama2c_checkpoint
 
 TORCHCHAT_RECIPE = (

@@ -3,8 +3,8 @@ import json
 import msgspec
 import pytest
 
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.manifest import Manifest
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.artifact.reader import Artifact
 
 
 def test_the_table_counts_the_checkpoints_linears(cli, tiny_artifact):

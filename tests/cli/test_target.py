@@ -13,9 +13,14 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 import nibblelm.export
-from nibblelm.models import download
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import HUB_ALIASES, HUGGINGFACE_FILES, STORIES_REPOSITORY, ModelSource
+from nibblelm.checkpoints import download
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import (
+    HUB_ALIASES,
+    HUGGINGFACE_FILES,
+    STORIES_REPOSITORY,
+    ModelSource,
+)
 from nibblelm.store import exports
 from tests.hub import fetch_as_another_tool, publish, serving_hub
 from tests.tiny import make_hf_model, make_llama2c_checkpoint

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import nibblelm
+from nibblelm.checkpoints import download
 from nibblelm.cli import build_parser, torchchat
 from nibblelm.errors import NibbleError
-from nibblelm.models import download
 from nibblelm.quant.recipe import parse_recipe
 from tests.tiny import make_llama2c_checkpoint
 

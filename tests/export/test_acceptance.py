@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.export import acceptance, export_model, fused
 from nibblelm.export.acceptance import check_in_new_process
 from nibblelm.export.probes import read_probes
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.verify.check import check_artifact
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 
@@ -48,7 +48,7 @@ def test_the_users_probes_are_stored_and_replayed(export, tiny_checkpoint, tmp_p
 
 @pytest.mark.real_model
 def test_a_model_with_a_short_context_and_no_template_passes(export, tmp_path):
-    from nibblelm.models.source import ModelSource
+    from nibblelm.checkpoints.source import ModelSource
 
     checkpoint = make_llama2c_checkpoint(tmp_path, max_seq_len=16)
     report = check_artifact(export(ModelSource(checkpoint_path=checkpoint), check=False))

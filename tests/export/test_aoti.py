@@ -19,14 +19,14 @@ import pytest
 
 import nibblelm
 from nibblelm import _native
+from nibblelm.artifact.reader import Artifact
+from nibblelm.artifact.rebuild import quantize_flag
 from nibblelm.cli import main
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
 from nibblelm.quant.recipe import Recipe, Scheme, parse_recipe
-from nibblelm.runtime import aoti
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.program import Step
-from nibblelm.runtime.rebuild import quantize_flag
+from nibblelm.runtime.programs import aoti
+from nibblelm.runtime.programs.program import Step
 from nibblelm.verify.check import check_artifact
 from tests.tiny import make_hf_model
 

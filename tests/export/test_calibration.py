@@ -7,12 +7,12 @@ import torch
 
 import nibblelm
 from nibblelm import NibbleError
+from nibblelm.artifact.reader import Artifact
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.export import export_model
 from nibblelm.export.calibration_text import MAX_FILE_BYTES, read_tokens
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.quant.calibration import weigh_tokens
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.verify.divergence import kl_divergence, log_softmax
 from tests.tiny import WORDS, make_hf_model
 

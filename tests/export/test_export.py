@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibblelm
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
-from nibblelm.runtime.artifact import Artifact
 from nibblelm.verify.check import check_artifact
 from tests.conftest import SMOL
 from tests.tiny import make_hf_model

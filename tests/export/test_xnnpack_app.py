@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import nibblelm
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack.app import app_files
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from tests.conftest import SMOL
 from tests.stock_runner import run_stock
 from tests.tiny import make_llama2c_checkpoint

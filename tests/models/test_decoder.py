@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import silu
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models.decoder import decoder_logits
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 
 

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import torch
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model, pipeline
-from nibblelm.models import eager
 from nibblelm.models.device import CPU, choose_device
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.sensitivity import estimate_losses
-from nibblelm.verify import float_reference
+from nibblelm.verify import eager, float_reference
 from tests.pretend_gpu import DEVICE, PretendGpu
 from tests.tiny import WORDS, make_hf_model
 

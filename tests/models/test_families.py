@@ -11,18 +11,18 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import nibblelm
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
 from nibblelm.models.decoder import decoder_logits
-from nibblelm.models.eager import load_eager
 from nibblelm.models.families import FAMILIES
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.progress import silent
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.simulation import simulated_logits
+from nibblelm.verify.eager import load_eager
 from tests.tiny import WORDS, make_hf_model
 
 PTE_BACKENDS = ["fused", "xnnpack"]

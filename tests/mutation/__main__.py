@@ -29,7 +29,7 @@ def main():
     if args.sanitized:
         use_extensions_in(args.sanitized)
 
-    from nibblelm.runtime import sandbox
+    from nibblelm.text import sandbox
     from tests.mutation.mutants import FIXTURES, make_mutant
     from tests.mutation.trial import died_in_executorch, try_in_child, use
 

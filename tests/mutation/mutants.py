@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from nibblelm.runtime.artifact import MEMBER_FOLDER, PACKAGE_MEMBER_FOLDER, Artifact
+from nibblelm.artifact.reader import MEMBER_FOLDER, PACKAGE_MEMBER_FOLDER, Artifact
 from tests.mutation.fields import find_fields
 from tests.mutation.templates import FRAGMENTS, RUNAWAYS
 

@@ -9,10 +9,10 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 import nibblelm
-from nibblelm.runtime import sandbox
-from nibblelm.runtime.artifact import MEMBER_FOLDER
-from nibblelm.runtime.template import ChatTemplate
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.artifact.reader import MEMBER_FOLDER
+from nibblelm.text import sandbox
+from nibblelm.text.template import ChatTemplate
+from nibblelm.text.tokenizer import open_tokenizer
 from tests.mutation.mutants import fields_of, fixture
 from tests.mutation.templates import RUNAWAYS
 

@@ -12,8 +12,8 @@ from contextlib import suppress
 import psutil
 
 import nibblelm
-from nibblelm.runtime.aoti import _unpack_library
-from nibblelm.runtime.artifact import Artifact
+from nibblelm.artifact.reader import Artifact
+from nibblelm.runtime.programs.aoti import _unpack_library
 
 MAX_CPU_SECONDS, MAX_WALL_SECONDS, MAX_GROWTH_BYTES = 10, 120, 600e6
 PROMPT = "Once upon a time there was a little girl who asked why 12 café birds sing. 🙂 Rivers!"

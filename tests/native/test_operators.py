@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from nibblelm import _native
-from nibblelm.export import operators
-from nibblelm.export.packing import ENCODINGS, into_panels, pack, unpack
+from nibblelm.export.fused import operators
+from nibblelm.export.fused.packing import ENCODINGS, into_panels, pack, unpack
 from nibblelm.quant.matrix import QuantizedMatrix
 from nibblelm.quant.plan import FLOAT_DTYPES
 

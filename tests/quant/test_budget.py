@@ -1,9 +1,9 @@
 import numpy as np
 import torch
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models.decoder import decoder_logits
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.progress import silent
 from nibblelm.quant.budget import spend
 from nibblelm.quant.matrix import ScaleRule

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models.decoder import decoder_logits
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.quant.rotation import RotatedWeights
 from tests.tiny import make_hf_model
 

@@ -11,9 +11,9 @@ from torchao.quantization import (
     quantize_,
 )
 
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
-from nibblelm.models.opening import open_checkpoint
-from nibblelm.models.source import ModelSource
 from nibblelm.quant import rounding
 from nibblelm.quant.activations import round_activations
 from nibblelm.quant.matrix import ScaleRule

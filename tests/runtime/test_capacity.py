@@ -5,8 +5,9 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
-from nibblelm.runtime import capacity, requests
+from nibblelm.runtime import capacity
 from nibblelm.runtime.capacity import choose_capacity
+from nibblelm.runtime.engine import requests
 from nibblelm.runtime.machine import memory_limit
 
 # Llama 3.2 1B in int4: 32,768 bytes of cache for each token.

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from nibblelm import NibbleError
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.options import Options
-from nibblelm.runtime.requests import Generation, Scoring
-from nibblelm.runtime.sampler import Sampler
+from nibblelm.options import Options
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.requests import Generation, Scoring
+from nibblelm.runtime.engine.sampler import Sampler
 from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
 
 

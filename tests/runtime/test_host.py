@@ -12,8 +12,8 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.host import blaming
+from nibblelm.host import blaming
+from nibblelm.runtime.engine.loop import Engine
 from tests.runtime.fakes import FakeProgram, logits_after
 from tests.runtime.test_engine import finish, generation, solo
 
@@ -84,7 +84,7 @@ def test_a_call_from_within_a_step_is_refused_and_changes_nothing():
 
 
 def test_another_thread_closes_a_stream_that_is_within_a_step(tiny_artifact, monkeypatch):
-    from nibblelm.runtime.fused import FusedProgram
+    from nibblelm.runtime.programs.fused import FusedProgram
 
     steps, step = [], FusedProgram.step
 
@@ -108,8 +108,8 @@ def test_another_thread_closes_a_stream_that_is_within_a_step(tiny_artifact, mon
     ("owner", "method"),
     [
         (zipfile.ZipFile, "open"),
-        ("nibblelm.runtime.tokenizer.HuggingFaceTokenizer", "_decode"),
-        ("nibblelm.runtime.sandbox.Sandbox", "call_binop"),
+        ("nibblelm.text.tokenizer.HuggingFaceTokenizer", "_decode"),
+        ("nibblelm.text.sandbox.Sandbox", "call_binop"),
     ],
 )
 def test_what_a_signal_handler_raises_comes_out(tiny_artifact, monkeypatch, kind, owner, method):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import nibblelm
+from nibblelm.artifact.reader import Artifact
 from nibblelm.cli import main
-from nibblelm.runtime.artifact import Artifact
 
 TOKENS = [7 * index % 200 + 5 for index in range(100)]
 

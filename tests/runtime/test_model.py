@@ -10,12 +10,12 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.model import core_of
+from nibblelm.artifact.reader import Artifact
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.requests import Scoring
+from nibblelm.runtime.model import responder_of
 from nibblelm.runtime.profile import measuring
-from nibblelm.runtime.requests import Scoring
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.text.tokenizer import open_tokenizer
 from tests.runtime.fakes import FakeProgram
 
 SAMPLED = {"max_new_tokens": 24, "temperature": 1.5, "seed": 3, "ignore_eos": True}
@@ -211,7 +211,7 @@ def test_the_cache_keeps_within_its_size(tiny_artifact):
 
 
 def test_a_profile_accounts_for_all_the_time(model):
-    with measuring(core_of(model).engine) as profile:
+    with measuring(responder_of(model).engine) as profile:
         model.generate([5, 6, 7], max_new_tokens=10, ignore_eos=True)
     assert profile.tokens == 12
     assert {"linear_v1", "attention_v1", "sampling", "detokenizing"} < profile.parts.keys()
@@ -241,7 +241,7 @@ def test_a_whole_float_is_an_integer(tiny_artifact):
 
 @pytest.mark.parametrize("as_chat", [False, True])
 def test_a_huge_prompt_is_refused_after_a_look_at_its_start(tiny_artifact, monkeypatch, as_chat):
-    from nibblelm.runtime.tokenizer import HuggingFaceTokenizer
+    from nibblelm.text.tokenizer import HuggingFaceTokenizer
 
     model, read, encode = nibblelm.load(tiny_artifact), [], HuggingFaceTokenizer.encode
     monkeypatch.setattr(

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 from nibblelm import NibbleError
-from nibblelm.runtime.options import Options
-from nibblelm.runtime.sampler import Sampler
+from nibblelm.options import Options
+from nibblelm.runtime.engine.sampler import Sampler
 
 
 @pytest.mark.parametrize(

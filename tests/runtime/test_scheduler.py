@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from nibblelm.runtime.cache import CacheScope
-from nibblelm.runtime.scheduler import Scheduler
-from nibblelm.runtime.sequence import Sequence
+from nibblelm.runtime.engine.prefix_cache import CacheScope
+from nibblelm.runtime.engine.scheduler import Scheduler
+from nibblelm.runtime.engine.sequence import Sequence
 from tests.runtime.fakes import FakeProgram
 
 

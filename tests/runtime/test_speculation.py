@@ -6,13 +6,13 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
-from nibblelm.runtime.cache import CacheScope
-from nibblelm.runtime.drafters import LookupDrafter, ModelDrafter, NgramIndex
-from nibblelm.runtime.engine import Engine
-from nibblelm.runtime.options import Options
-from nibblelm.runtime.requests import Generation
-from nibblelm.runtime.sampler import Sampler
-from nibblelm.runtime.speculation import Speculator
+from nibblelm.options import Options
+from nibblelm.runtime.engine.drafters import LookupDrafter, ModelDrafter, NgramIndex
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.prefix_cache import CacheScope
+from nibblelm.runtime.engine.requests import Generation
+from nibblelm.runtime.engine.sampler import Sampler
+from nibblelm.runtime.engine.speculation import Speculator
 from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
 from tests.runtime.test_engine import finish, generation, interrupted, solo
 from tests.tiny import make_hf_model
@@ -200,7 +200,7 @@ FEW_TOKENS = {"logit_bias": dict.fromkeys(range(70, 73), 30)}  # so that guesses
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 def test_completions_are_identical(tiny_artifact, tiny_float_artifact, way, kv_cache, monkeypatch):
     # This draft is larger than its model, and would never be asked.
-    monkeypatch.setattr("nibblelm.runtime.speculation._step_cost", lambda rows: 99 + rows)
+    monkeypatch.setattr("nibblelm.runtime.engine.speculation._step_cost", lambda rows: 99 + rows)
     guess = {"speculate": True} if way == "speculate" else {"draft": tiny_float_artifact}
     plain = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache)
     model = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache, **guess)

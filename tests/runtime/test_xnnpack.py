@@ -10,9 +10,9 @@ import pytest
 
 import nibblelm
 from nibblelm import NibbleError
-from nibblelm.runtime.model import core_of
+from nibblelm.runtime.model import responder_of
 from nibblelm.runtime.profile import measuring
-from nibblelm.runtime.xnnpack import XnnpackProgram
+from nibblelm.runtime.programs.xnnpack import XnnpackProgram
 from nibblelm.verify.check import check_artifact
 from tests.faults import XNNPACK_FAULTS, Parts, decode_off_by_one, prefill_reversed
 
@@ -95,7 +95,7 @@ def test_models_keep_their_own_thread_counts(artifact):
 
 
 def test_the_profile_names_the_delegates_and_our_operators(model):
-    with measuring(core_of(model).engine) as profile:
+    with measuring(responder_of(model).engine) as profile:
         model.generate(some_ids(5), **GREEDY)
     assert {"XNNPACK", "custom_sdpa", "update_cache"} <= profile.parts.keys()
     assert min(profile.parts.values()) >= 0

@@ -10,7 +10,7 @@ import pytest
 
 import nibblelm
 from benchmarks.server import CHAT, Server, fate_of, head, question
-from nibblelm.runtime.model import core_of
+from nibblelm.runtime.model import responder_of
 from nibblelm.server import connections, serve
 from nibblelm.server.settings import Settings
 
@@ -89,7 +89,7 @@ def test_a_slow_but_steady_sender_is_kept(start):
 
 
 def test_waiting_for_the_model_is_no_stall(start, model):
-    with core_of(model).engine.watch(lambda spans: time.sleep(1)):
+    with responder_of(model).engine.watch(lambda spans: time.sleep(1)):
         assert start()[0].call(CHAT, HELLO)[0] == 200
 
 
@@ -128,7 +128,7 @@ def test_health_follows_the_model(start, model, monkeypatch):
 
     server, _ = start()
     with monkeypatch.context() as patch:
-        patch.setattr(core_of(model).engine._program, "step", changed)
+        patch.setattr(responder_of(model).engine._program, "step", changed)
         status, answer = server.call(CHAT, HELLO)
         assert (status, json.loads(answer)["error"]["message"]) == (
             500,

@@ -8,9 +8,9 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from benchmarks.server import CHAT, TEXT
-from nibblelm.runtime.grammar import MAX_GRAMMAR_CHARACTERS
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_replies
+from nibblelm.text.constraints.grammar import MAX_GRAMMAR_CHARACTERS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}

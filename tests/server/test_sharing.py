@@ -14,11 +14,11 @@ import pytest
 
 import nibblelm
 from benchmarks.server import CHAT, DEMANDING_CLIENTS, TEXT, TOPICS, question, serving, soak
-from nibblelm.runtime.artifact import Artifact
-from nibblelm.runtime.model import core_of
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.artifact.reader import Artifact
+from nibblelm.runtime.model import responder_of
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
+from nibblelm.text.tokenizer import open_tokenizer
 from tests.runtime.fakes import FakeProgram
 
 ENDLESS = {"messages": question("bees"), "ignore_eos": True, "n": 128}
@@ -100,13 +100,13 @@ def test_no_step_runs_for_a_client_that_has_left(faked, leaves_after):
             left.wait(60)
 
     async def scenario(driver):
-        running, queued = (core_of(model).make_reply([token] * 40, {}) for token in (5, 6))
+        running, queued = (responder_of(model).make_reply([token] * 40, {}) for token in (5, 6))
         with driver.running([running, queued]) as job:
             await asyncio.to_thread(reached.wait, 60)
         left.set()
         await finish(job)
 
-    with core_of(model).engine.watch(pause), Driver(model) as driver:
+    with responder_of(model).engine.watch(pause), Driver(model) as driver:
         asyncio.run(scenario(driver))
     assert (len(program.steps), driver.sequences) == (leaves_after, 0)
 
@@ -116,7 +116,7 @@ def test_the_driver_outlives_a_failure(faked, fault):
     model, _ = faked(lambda tokens: fault() if tokens[0] == 13 else np.arange(384))
 
     async def answer(driver, token):
-        with driver.running([core_of(model).make_reply([token], {"max_new_tokens": 3})]) as job:
+        with driver.running([responder_of(model).make_reply([token], {"max_new_tokens": 3})]) as job:
             return await finish(job)
 
     with Driver(model) as driver:
@@ -155,7 +155,7 @@ def test_a_job_that_is_not_read_is_ended(faked, monkeypatch):
     model, program = faked()
 
     async def neglect(driver):
-        reply = core_of(model).make_reply([5], {"ignore_eos": True})
+        reply = responder_of(model).make_reply([5], {"ignore_eos": True})
         with driver.running([reply]) as job:
             while job.unfinished:
                 await asyncio.sleep(0.01)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.fused import FusedProgram
+from nibblelm.runtime.programs.fused import FusedProgram
 from nibblelm.verify import check
 from nibblelm.verify.check import check_artifact
 from tests import faults
@@ -83,7 +83,7 @@ def test_a_sample_is_judged_where_the_float_model_continues(tiny, copy, monkeypa
     def continues(test):
         test["probes"][0]["float_continues"] = True
 
-    monkeypatch.setattr("nibblelm.runtime.sampler.sample_row", lambda *_: token)
+    monkeypatch.setattr("nibblelm.runtime.engine.sampler.sample_row", lambda *_: token)
     assert failed(tiny.write(copy)) == []
     tiny.write(copy, members=tiny.edited("acceptance.json", continues))
     (failure,) = check_artifact(copy).failures

@@ -10,7 +10,7 @@ from sentencepiece import SentencePieceProcessor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibblelm
-from nibblelm.models.source import ModelSource
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.verify import float_reference
 from nibblelm.verify.divergence import kl_divergence, log_softmax
 from nibblelm.verify.float_reference import FloatReference

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import nibblelm
-from nibblelm.runtime.artifact import Artifact
+from nibblelm.artifact.reader import Artifact
 from nibblelm.verify import speed
 
 

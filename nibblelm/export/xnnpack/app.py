@@ -10,14 +10,14 @@ from tempfile import NamedTemporaryFile
 
 import msgspec
 
+from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Warn
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack import stock_tokenizer
-from nibblelm.models.checkpoint import Checkpoint
-from nibblelm.runtime.prompts import PromptEncoder
-from nibblelm.runtime.template import ChatTemplate
-from nibblelm.runtime.tokenizer import open_tokenizer
+from nibblelm.text.prompts import PromptEncoder
+from nibblelm.text.template import ChatTemplate
+from nibblelm.text.tokenizer import open_tokenizer
 
 _TOKENIZER_SUFFIXES = {"huggingface": ".tokenizer.json", "sentencepiece": ".tokenizer.model"}
 _SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character

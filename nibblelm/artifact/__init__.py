@@ -1,0 +1,1 @@
+"""The file format, which is read and written here and nowhere else. docs/format.md specifies it."""

@@ -1,0 +1,1 @@
+"""A conversation, and its saved form."""

@@ -1,0 +1,1 @@
+"""Finding a model, and reading any layout of it as a spec and named tensors."""

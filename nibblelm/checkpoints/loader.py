@@ -1,0 +1,143 @@
+"""From what the user named to a checkpoint, whichever layout it has."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nibblelm.checkpoints import download, huggingface, meta
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.config import HuggingFaceConfig, read_config
+from nibblelm.checkpoints.foreign_formats import exported_already, refuse_other_formats
+from nibblelm.checkpoints.lora import Adapter, TunedFiles
+from nibblelm.checkpoints.params import parse_params
+from nibblelm.checkpoints.source import (
+    HUB_ALIASES,
+    STORIES,
+    STORIES_REPOSITORY,
+    ModelSource,
+    find_alias,
+    find_pickles,
+)
+from nibblelm.checkpoints.text_files import read_huggingface_text, read_llama2c_text, read_meta_text
+from nibblelm.errors import NibbleError
+from nibblelm.files import read_json
+from nibblelm.models.layout import StoredTensors
+
+
+def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
+    """Find the model, downloading what is needed, and check its tensors' names and shapes.
+
+    With `newest`, it is an error if the Hub cannot say that the cached version is the newest.
+    """
+    for path in (source.checkpoint_path, source.tokenizer_path, source.params_path, source.lora):
+        if path is not None and not path.exists():
+            raise NibbleError(f"{path} does not exist.")
+    for path in (source.tokenizer_path, source.params_path):
+        if path is not None and path.is_dir():
+            raise NibbleError(f"{path} is a folder. Name the tokenizer's or params' file itself.")
+    if source.checkpoint_path is not None:
+        return _open_path(source.checkpoint_path, source)
+    if not source.model:
+        raise NibbleError("Name a model, or give --checkpoint-path.")
+    if source.model.startswith("hf:"):
+        raise exported_already(source.model)
+    if Path(source.model).exists():
+        return _open_path(Path(source.model), source)
+    alias = find_alias(source.model)
+    if alias in STORIES:
+        tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)
+        with download.Repository(STORIES_REPOSITORY, source, newest) as files:
+            path = files.require(f"{alias}.pt")
+            return _open_pickles([path], replace(source, tokenizer_path=tokenizer))
+    repo_id = HUB_ALIASES[alias] if alias else source.model
+    if "/" not in repo_id:
+        raise download.unknown_model(repo_id)
+    with download.Repository(repo_id, source, newest) as files:
+        checkpoint = _open_huggingface(files, source)
+        if newest:  # only --tokenizer-path may need it, and the Hub may be out of reach by then
+            files.find("added_tokens.json")
+        return checkpoint
+
+
+def _open_path(path: Path, source: ModelSource) -> Checkpoint:
+    refuse_other_formats(path)
+    if shards := find_pickles(path):
+        return _open_pickles(shards, source)
+    files = download.Folder(path)
+    if not files.find("config.json") and files.find("adapter_config.json"):
+        raise NibbleError(f"{path} is an adapter. Name the model that it tunes, and give --lora.")
+    return _open_huggingface(files, source)
+
+
+def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkpoint:
+    if source.params_path is not None:
+        raise NibbleError(f"{files.name} is described by its config.json. Drop --params-path.")
+    # The small files come first, so that a model is refused before its weights are downloaded.
+    adapter = Adapter(source.lora) if source.lora else None
+    config = read_config(files.require("config.json"))
+    spec = config.spec()
+    text_files = TunedFiles(files, adapter.files) if adapter else files
+    text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, spec.vocab_size)
+    tensors, layout = huggingface.open_tensors(files), huggingface.layout(config)
+    checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors).checked()
+    checkpoint = checkpoint.read_from(*files.found, source.tokenizer_path)
+    return adapter.merged_into(checkpoint).checked() if adapter else checkpoint
+
+
+def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
+    path, folder = shards[0], download.Folder(shards[0].parent)
+    if source.lora is not None:
+        raise NibbleError(
+            f"A PEFT adapter fits a model as transformers saves it, and {path.name} is not one. "
+            "Give the Hugging Face id or folder that it was trained on."
+        )
+    tensors, model_args = meta.open_tensors(shards)
+    config, wants_bos = _describe(path, folder, tensors, model_args, source.params_path)
+    spec = config.spec()
+    heads = tensors.shapes["layers.0.attention.wo.weight"][1] // spec.head_dim
+    if heads < spec.n_heads and path.name.startswith("consolidated"):
+        raise NibbleError(
+            f"{path.parent} holds {heads} of the model's {spec.n_heads} heads, in {len(shards)} "
+            "shard(s). Put every consolidated.NN.pth in that folder."
+        )
+
+    is_llama2c = model_args is not None
+    beside = ["tokenizer.model"] if is_llama2c else ["tokenizer.json", "tokenizer.model"]
+    found = source.tokenizer_path or next(filter(None, map(folder.find, beside)), None)
+    if found is None:
+        raise NibbleError(f"There is no tokenizer.model beside {path}. Give --tokenizer-path.")
+    text_files = download.Folder(found.parent)
+    if is_llama2c:
+        text, tokenizer = read_llama2c_text(found, spec.vocab_size)
+    elif found.suffix.lower() == ".json":
+        text, tokenizer = read_huggingface_text(text_files, found, spec.vocab_size)
+    else:
+        text, tokenizer = read_meta_text(found, spec.vocab_size)
+    text = text if wants_bos else replace(text, bos_id=None)
+    # The other layouts' files are all named alike.
+    name = download.printable(path.stem) if is_llama2c else folder.name
+    checkpoint = Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
+    return checkpoint.read_from(
+        *shards, *folder.found, source.params_path, found, *text_files.found
+    )
+
+
+def _describe(
+    path: Path,
+    folder: download.Folder,
+    tensors: StoredTensors,
+    model_args: dict[str, Any] | None,
+    params_path: Path | None,
+) -> tuple[HuggingFaceConfig, bool]:
+    """A pickled model's config, and whether its prompts may start with a BOS."""
+    if model_args is None and params_path is None:
+        params_path = folder.find("params.json")
+        if params_path is None:
+            if config_path := folder.find("config.json"):  # torchchat's downloads have only this
+                return read_config(config_path), True
+            raise NibbleError(f"There is no params.json beside {path}. Give --params-path.")
+    saved = {} if model_args is None else {"tie_word_embeddings": True, **model_args}
+    given = read_json(params_path, dict[str, Any]) if params_path else {}
+    where = str(params_path or f"model_args of {path}")
+    params = parse_params(saved, given, where=where)
+    return params.config(tensors.shapes, where), params.tokenizer_prepend_bos

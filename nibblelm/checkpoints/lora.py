@@ -1,0 +1,181 @@
+"""A PEFT LoRA adapter, merged in fp32 into each tensor as it is read."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.config import convert
+from nibblelm.checkpoints.download import Folder, ModelFiles
+from nibblelm.checkpoints.huggingface import open_safetensors
+from nibblelm.errors import NibbleError
+from nibblelm.files import read_json
+from nibblelm.models.layout import Shape, StoredTensors
+
+PREFIX = "base_model.model."
+REMEDY = "Merge it with PEFT's merge_and_unload, save the result and export that folder."
+UNIMPLEMENTED = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "lora_bias",
+    "monteclora_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+)
+# The others, such as PiSSA and LoftQ, change the weights that the adapter is added to.
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class _Config(msgspec.Struct, frozen=True):
+    """What the tensors do not tell: they give the ranks and the modules."""
+
+    lora_alpha: float = 8
+    alpha_pattern: dict[str, float] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+
+    def scale(self, module: str, rank: int) -> float:
+        patterns = (self.alpha_pattern or {}).items()
+        matches = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        return next(matches, self.lora_alpha) / float(rank**0.5 if self.use_rslora else rank)
+
+
+class Adapter:
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise NibbleError(f"{path} is a file. --lora takes the folder that PEFT saved.")
+        self.files = Folder(path)
+        self.config = _read_config(self.files.require("adapter_config.json"))
+        self.tensors = open_safetensors([self.files.require("adapter_model.safetensors")])
+
+    def merged_into(self, base: Checkpoint) -> Checkpoint:
+        merge = _Merge(self, base)
+        tensors = StoredTensors(merge.shapes, merge.read)
+        merged = replace(base, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype)
+        return merged.read_from(*self.files.found)
+
+
+class TunedFiles(ModelFiles):
+    """A model's files, behind those saved with its adapter: tuning often brings a chat template."""
+
+    def __init__(self, base: ModelFiles, adapter: ModelFiles) -> None:
+        super().__init__(base.name)
+        self._base, self._adapter = base, adapter
+
+    def _locate(self, filename: str) -> Path | None:
+        # The base's template file must not win over a template inside the adapter's config.
+        if filename == "chat_template.jinja" and self._adapter.find("tokenizer_config.json"):
+            return self._adapter.find(filename)
+        return self._adapter.find(filename) or self._base.find(filename)
+
+    def missing(self, what: str) -> NibbleError:
+        return self._base.missing(what)
+
+
+class _Merge:
+    def __init__(self, adapter: Adapter, base: Checkpoint) -> None:
+        self._adapter, self._base = adapter, base
+        self._saved = {name.removeprefix(PREFIX): name for name in adapter.tensors.shapes}
+        self._table, self._head = base.layout.embedding, base.layout.head
+        self.shapes = dict(base.tensors.shapes)
+        if any(name.startswith((self._table, self._head)) for name in self._saved):
+            # PEFT adapts a tied table's two uses apart, so they may no longer be equal.
+            self.shapes[f"{self._head}.weight"] = self.shapes[f"{self._table}.weight"]
+        self._check()
+
+    def read(self, name: str) -> Tensor:
+        module, _, kind = name.rpartition(".")
+        weight = self._unmerged(module, kind)
+        a_name, b_name = self._factor_names(module)
+        # A quantized base passes unchanged, to be refused by name.
+        if kind != "weight" or a_name not in self._saved or weight.dtype.itemsize < 2:
+            return weight
+        a, b = self._read(a_name).float(), self._read(b_name).float()  # [rank, in], [out, rank]
+        weight = weight.float()
+        linear = weight.T if module == self._table else weight  # a view, [out, in]
+        linear.addmm_(b, a, alpha=self._adapter.config.scale(module, len(a)))
+        if self._adapter.config.use_dora:
+            lengths = self._read(f"{module}.lora_magnitude_vector").float()
+            linear *= (lengths / linear.norm(dim=1))[:, None]
+        return weight
+
+    def _unmerged(self, module: str, kind: str) -> Tensor:
+        """The adapter's own copy of the tensor, as for modules_to_save, or else the model's."""
+        copies = [f"{module}.{kind}", f"{module}.base_layer.{kind}"]
+        if self._base.spec.tied and module in (self._table, self._head):
+            copies += [f"{use}.base_layer.weight" for use in (self._table, self._head)]
+            module = self._table
+        saved = next((name for name in copies if name in self._saved), None)
+        return self._read(saved) if saved else self._base.tensors.read(f"{module}.{kind}")
+
+    def _factor_names(self, module: str) -> tuple[str, str]:
+        pattern = "{}.lora_embedding_{}" if module == self._table else "{}.lora_{}.weight"
+        return pattern.format(module, "A"), pattern.format(module, "B")
+
+    def _read(self, name: str) -> Tensor:
+        return self._adapter.tensors.read(self._saved[name])
+
+    def _check(self) -> None:
+        adapter, model = self._adapter.files.name, self._base.name
+        stored = {name: self._adapter.tensors.shapes[saved] for name, saved in self._saved.items()}
+        if not stored:
+            raise NibbleError(f"The adapter {adapter} holds no tensors.")
+        factors = self._factor_shapes(stored)
+        copies = self.shapes | {
+            ".base_layer.".join(name.rsplit(".", 1)): shape for name, shape in self.shapes.items()
+        }
+        if missing := sorted(factors.keys() - stored.keys()):
+            raise NibbleError(f"The adapter {adapter} lacks the tensor {missing[0]}.")
+        for name, shape in stored.items():
+            expected = factors.get(name) or copies.get(name)
+            if expected is None:
+                raise NibbleError(
+                    f"{name} of the adapter {adapter} has no place in {model}. "
+                    f"If it was trained on that model: {REMEDY}"
+                )
+            if shape != expected:
+                raise NibbleError(
+                    f"{name} of the adapter {adapter} has the shape {list(shape)}, but {model} "
+                    f"needs {list(expected)}. If it adds tokens to that model: {REMEDY}"
+                )
+
+    def _factor_shapes(self, stored: dict[str, Shape]) -> dict[str, Shape]:
+        """What each adapted matrix needs, at the rank that the adapter has for it."""
+        shapes: dict[str, Shape] = {}
+        for name, shape in self.shapes.items():
+            module = name.removesuffix(".weight")
+            a_name, b_name = self._factor_names(module)
+            if len(shape) == 2 and (a_name in stored or b_name in stored):
+                outputs, inputs = reversed(shape) if module == self._table else shape
+                rank = max((*stored.get(a_name, ())[:1], 1))
+                shapes |= {a_name: (rank, inputs), b_name: (outputs, rank)}
+                if self._adapter.config.use_dora:
+                    shapes[f"{module}.lora_magnitude_vector"] = (outputs,)
+        return shapes
+
+
+def _read_config(path: Path) -> _Config:
+    fields = read_json(path, dict[str, Any])
+    refused = [name for name in UNIMPLEMENTED if fields.get(name)]
+    if fields.get("peft_type") != "LORA":
+        refused.append("peft_type")
+    if fields.get("init_lora_weights", True) not in PLAIN_INITIALIZATIONS:
+        refused.append("init_lora_weights")
+    if refused:
+        settings = ", ".join(f"{name} = {fields.get(name)!r}" for name in refused)
+        raise NibbleError(f"{path} sets {settings}, which --lora does not implement. {REMEDY}")
+    config = convert(fields, _Config, str(path))
+    for key in config.alpha_pattern or {}:
+        try:
+            re.compile(f"({key})")
+        except re.error as error:
+            raise NibbleError(f"{key!r} in alpha_pattern of {path} is invalid: {error}") from None
+    return config

@@ -1,0 +1,120 @@
+"""Pickled weights under Meta's names: its own shards, torchchat's model.pth and llama2.c's .pt."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibblelm.checkpoints import huggingface
+from nibblelm.checkpoints.config import HuggingFaceConfig
+from nibblelm.checkpoints.foreign_formats import unreadable
+from nibblelm.errors import NibbleError
+from nibblelm.models.layout import Layout, Shape, StoredTensors
+
+CONSTANTS = ("attention.mask", "rope.freqs")  # saved by some, and computed by us
+
+State = dict[str, Tensor]
+
+
+def layout(config: HuggingFaceConfig) -> Layout:
+    return replace(
+        huggingface.layout(config),
+        embedding="tok_embeddings",
+        norm="norm",
+        head="output",
+        layer="layers.{}.",
+        attention_norm="attention_norm",
+        q="attention.wq",
+        k="attention.wk",
+        v="attention.wv",
+        out="attention.wo",
+        ffn_norm="ffn_norm",
+        gate="feed_forward.w1",
+        up="feed_forward.w3",
+        down="feed_forward.w2",
+        adjacent_rope=True,  # torchchat too: it permutes the rows that it takes from transformers
+    )
+
+
+def open_tensors(shards: list[Path]) -> tuple[StoredTensors, dict[str, Any] | None]:
+    """The tensors as if they were whole, and `model_args` if llama2.c wrote the file."""
+    first, model_args = _load(shards[0])
+    shapes = _shapes(first)
+    for name in ("tok_embeddings.weight", "layers.0.attention.wo.weight"):
+        if len(shapes.get(name, ())) != 2:
+            raise NibbleError(f"{shards[0]} lacks the matrix {name}.")
+    for shard in shards[1:]:
+        if _shapes(_load(shard)[0]) != shapes:
+            raise NibbleError(f"{shard} and {shards[0].name} are not shards of the same model.")
+    axis_of = _split_axes(shapes)
+
+    def whole(name: str) -> Shape:
+        sizes = enumerate(shapes[name])
+        return tuple(size * len(shards) if axis == axis_of(name) else size for axis, size in sizes)
+
+    def read(name: str) -> Tensor:
+        # Each read maps the files anew and copies out of them, so their pages leave with it.
+        axis = axis_of(name)
+        parts = [_load(shard)[0][name] for shard in (shards[:1] if axis is None else shards)]
+        return torch.cat(parts, axis or 0)
+
+    return StoredTensors({name: whole(name) for name in shapes}, read), model_args
+
+
+def _split_axes(shard: dict[str, Shape]) -> Callable[[str], int | None]:
+    """The axis along which a tensor is shared out, or None if each shard has all of it."""
+    dim = shard["layers.0.attention.wo.weight"][0]
+
+    def axis_of(name: str) -> int | None:
+        module, _, kind = name.rpartition(".")
+        if module.endswith("norm"):
+            return None
+        if module.endswith((".wo", ".w2")):
+            return 1 if kind == "weight" else None
+        # Llama 2 gives each shard a part of every embedding, and Llama 3 some of them whole.
+        return 1 if module == "tok_embeddings" and shard[name][1] != dim else 0
+
+    return axis_of
+
+
+def _shapes(state: State) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in state.items()}
+
+
+def _load(path: Path) -> tuple[State, dict[str, Any] | None]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise NibbleError(
+            f"{path} holds objects other than tensors, and loading those could run code."
+        ) from None
+    except (RuntimeError, OSError, EOFError, UnicodeError) as error:
+        raise unreadable(path, error, "a PyTorch checkpoint") from None
+    match saved:
+        case {"model": dict(state), "model_args": dict(model_args)}:
+            return _tidy(state), model_args
+        case {"tok_embeddings.weight": _}:
+            return _tidy(saved), None
+    raise NibbleError(
+        f"{path} has neither tok_embeddings.weight, as Meta's and torchchat's checkpoints do, nor "
+        "llama2.c's model_args. For another model, give its Hugging Face id or folder."
+    )
+
+
+def _tidy(saved: dict[str, Any]) -> State:
+    state = {
+        name.removeprefix("_orig_mod."): tensor.detach()  # torch.compile adds the prefix
+        for name, tensor in saved.items()
+        if isinstance(tensor, Tensor) and not name.endswith(CONSTANTS)
+    }
+    for name in [name for name in state if ".wqkv." in name]:
+        layer, _, kind = name.partition(".wqkv.")
+        if (out := state.get(f"{layer}.wo.weight")) is not None:
+            fused, q_dim = state.pop(name), out.shape[-1]
+            q, k, v = fused.tensor_split([q_dim, (q_dim + len(fused)) // 2])
+            state |= {f"{layer}.wq.{kind}": q, f"{layer}.wk.{kind}": k, f"{layer}.wv.{kind}": v}
+    return state

@@ -1,0 +1,46 @@
+"""A whole model held in fp32 on one device, for those who pass through it again and again."""
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
+
+
+class InMemoryWeights:
+    """A `Weights[Tensor]` that reads each part of `weights` once."""
+
+    def __init__(self, weights: Weights[Tensor], device: torch.device) -> None:
+        self.spec = weights.spec
+        self.device = device
+        self._digest = hashlib.sha256()
+        self._embedding: Tensor = self._load(weights.embedding())
+        self.layers: list[Layer[Tensor]] = [
+            self._load(weights.layer(index)) for index in range(self.spec.n_layers)
+        ]
+        self._head: Head[Tensor] = self._load(weights.head())
+        self._basis: TableBasis | None = self._load(weights.table_basis())
+        self.sha256 = self._digest.hexdigest()  # so that a resumed batch can tell other weights
+
+    def embedding(self) -> Tensor:
+        return self._embedding
+
+    def layer(self, index: int) -> Layer[Tensor]:
+        return self.layers[index]
+
+    def head(self) -> Head[Tensor]:
+        return self._head
+
+    def table_basis(self) -> TableBasis | None:
+        return self._basis
+
+    def _load(self, part: Any) -> Any:
+        if isinstance(part, Tensor):
+            self._digest.update(part.detach().contiguous().view(torch.uint8).numpy().data)
+            return part.to(self.device, torch.float32)
+        if isinstance(part, Layer | Linear | Head | TableBasis):
+            return replace(part, **{name: self._load(field) for name, field in vars(part).items()})
+        return part

@@ -1,0 +1,1 @@
+"""Steps over many sequences: scheduling, the KV cache, sampling and speculative decoding."""

@@ -1,0 +1,154 @@
+"""Two ways to guess the next tokens: look them up in the context, or ask a smaller model."""
+
+import os
+
+from nibblelm.artifact.reader import Artifact
+from nibblelm.errors import NibbleError, OptionError
+from nibblelm.options import Options
+from nibblelm.runtime.capacity import Capacity
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.requests import Generation
+from nibblelm.runtime.engine.sampler import Sampler
+from nibblelm.runtime.engine.speculation import Drafter
+from nibblelm.runtime.programs.program import Program
+from nibblelm.text.tokenizer import open_tokenizer
+
+_MATCH_LENGTHS = (8, 4, 2)  # a longer match is the better evidence
+
+
+class NgramIndex:
+    """Where each short run of tokens last occurred in a list that only grows."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._ends: dict[tuple[int, ...], int] = {}
+        self._indexed = 0
+
+    def continuation(self, length: int) -> list[int]:
+        """What followed when the list's ending last occurred, or nothing."""
+        tokens = self._tokens
+        for end in range(self._indexed, len(tokens)):
+            self._ends.update(dict.fromkeys(self._runs(end), end))
+        self._indexed = len(tokens)
+        for run in self._runs(len(tokens)):
+            if run in self._ends:
+                start = self._ends[run]
+                # If that reaches the end of the list, the text is in a loop.
+                return (tokens[start : start + length] * length)[:length]
+        return []
+
+    def _runs(self, end: int) -> list[tuple[int, ...]]:
+        return [tuple(self._tokens[end - size : end]) for size in _MATCH_LENGTHS if size <= end]
+
+
+class LookupDrafter:
+    cost = 0.0
+
+    def __init__(self) -> None:
+        self._indexes: dict[Generation, NgramIndex] = {}
+
+    def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
+        self._indexes = {key: self._indexes.get(key) or NgramIndex(key.tokens) for key in lengths}
+        return {key: self._indexes[key].continuation(n) for key, n in lengths.items() if n}
+
+    def clear_cache(self) -> None:
+        """It keeps nothing from one sequence to the next."""
+
+
+class ModelDrafter:
+    """Each draft is a short greedy generation, which finds its prompt in the prefix cache."""
+
+    def __init__(self, engine: Engine, context: int, vocab_size: int, cost: float) -> None:
+        self.cost = cost
+        self._engine = engine
+        self._context = context
+        self._vocab_size = vocab_size  # the ids that both models have; either may be padded
+        self._greedy = Options(temperature=0, seed=0)
+
+    def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
+        drafts = {
+            request: self._start(request, length)
+            for request, length in lengths.items()
+            if length and len(request.tokens) < self._context
+        }
+        started = drafts.values()
+        self._engine.run_until(
+            lambda: all(draft.finished for draft in started) or any(map(_is_behind, started))
+        )
+        for draft in started:
+            draft.finished = True
+        for draft in started:
+            if draft.error:
+                raise draft.error
+        return {
+            request: self._shared_ids(draft.tokens[draft.prompt_tokens :])
+            for request, draft in drafts.items()
+        }
+
+    def clear_cache(self) -> None:
+        self._engine.clear_cache()
+
+    def _start(self, request: Generation, length: int) -> Generation:
+        tokens = request.tokens
+        sampler = Sampler(self._greedy, len(tokens), self._vocab_size)
+        max_length = min(len(tokens) + length, self._context)
+        draft = Generation(self._shared_ids(tokens), sampler, max_length, frozenset())
+        draft.cache_scope = request.cache_scope
+        self._engine.submit(draft)
+        return draft
+
+    def _shared_ids(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._vocab_size else 0 for token in tokens]
+
+
+def _is_behind(draft: Generation) -> bool:
+    """Nobody is served while a draft runs, so a server's draft reads one chunk of prompt a step."""
+    return draft.cache_scope is not None and draft.reused < draft.computed < draft.prompt_tokens
+
+
+def choose_drafter(
+    target: Artifact,
+    program: Program,
+    capacity: Capacity,
+    speculate: bool,
+    draft: str | os.PathLike[str] | None,
+) -> Drafter:
+    if speculate and draft is not None:
+        raise OptionError("speculate and draft are two ways to guess tokens. Choose one.")
+    if program.last_row_only:
+        raise NibbleError(
+            f"Speculation cannot speed up {target.path}: an xnnpack file needs a whole pass to "
+            "check each guess. Run it without, or export it with --backend fused."
+        )
+    if draft is None:
+        return LookupDrafter()
+    return _load_drafter(Artifact.open(draft), target, program.threads, capacity)
+
+
+def _load_drafter(draft: Artifact, target: Artifact, threads: int, room: Capacity) -> ModelDrafter:
+    ours, theirs = draft.manifest, target.manifest
+    if ours.backend == "xnnpack":
+        raise NibbleError(
+            f"{draft.path} cannot draft: an xnnpack file holds one sequence at a time. "
+            "Export it with --backend fused."
+        )
+    if not _same_tokens(draft, target):
+        raise NibbleError(
+            f"{draft.path} cannot draft for {target.path}, since their tokenizers differ. "
+            "Use a smaller model of the same family, or --speculate."
+        )
+    return ModelDrafter(
+        Engine(draft.load_program(threads), room.cache_tokens),
+        context=min(ours.max_context, room.context),
+        vocab_size=min(ours.vocab_size, theirs.vocab_size),
+        cost=ours.weight_bytes / theirs.weight_bytes,
+    )
+
+
+def _same_tokens(*artifacts: Artifact) -> bool:
+    files = {(each.manifest.text.tokenizer, each.read("tokenizer")) for each in artifacts}
+    if len(files) == 1:
+        return True
+    ids = range(max(each.manifest.vocab_size for each in artifacts))
+    first, second = (list(map(open_tokenizer(*file).token_bytes, ids)) for file in files)
+    return first == second

@@ -1,0 +1,214 @@
+"""Which tokens run in the next step: continuous batching, chunked prefill and prefix reuse."""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable
+from typing import Generic, NamedTuple
+
+from nibblelm.runtime.engine.fairness import seniority, share_step
+from nibblelm.runtime.engine.prefix_cache import Page, PageCache, common_length
+from nibblelm.runtime.engine.sequence import S
+from nibblelm.runtime.programs.program import Step
+
+# For fewer shared tokens than this, a sequence would rather compute them than wait a step.
+_WORTH_WAITING = 4
+
+
+class Chunk(NamedTuple, Generic[S]):
+    """One sequence's share of a step."""
+
+    sequence: S
+    end: int  # the position after its last token
+    rows: slice  # its part of the step's logits
+
+
+class Scheduler(Generic[S]):
+    """Shares steps and pages between requests, and then between each request's sequences.
+
+    Sequences with the same `cache_scope` are one request, as are all that have none. In order of
+    seniority, every request's first sequence comes before any request's second. When pages run
+    out, the most junior gives up its own. The most senior can therefore always go on, provided
+    that any one sequence fits in the pool. A request goes to the back of the queue whenever one of
+    its sequences ends, so each comes to the front in its turn.
+
+    `add` may be called from any thread, and the rest from one at a time.
+    """
+
+    def __init__(
+        self, pages: int, page_tokens: int, step_tokens: int, copy_page: Callable[[int, int], None]
+    ) -> None:
+        self._pages = pages
+        self._page_tokens = page_tokens
+        self._step_tokens = step_tokens
+        self._copy_page = copy_page
+        self._queue: list[S] = []
+        self._rank: dict[S, tuple[int, int]] = {}  # the seniority of each, as of the last plan
+        self._steps = 0
+        self.reset()
+
+    def add(self, sequence: S) -> None:
+        self._queue.append(sequence)
+
+    @property
+    def running(self) -> list[S]:
+        return self._running.copy()
+
+    def reset(self) -> None:
+        """Forget all that is cached, whatever state the books are in. Sequences start over."""
+        self._cache = PageCache(self._pages, self._page_tokens)
+        self._running: list[S] = []  # those that hold pages, the most senior first
+        for sequence in self._queue:
+            sequence.start_over()
+
+    def plan(self) -> tuple[Step, list[Chunk[S]]]:
+        """The next step. Nothing counts as cached until `commit`, so a plan may be dropped."""
+        self._drop_finished()
+        self._admit_waiting()
+        step = Step([], [], [], [], [])
+        chunks: list[Chunk[S]] = []
+        shares = self._share_step()
+        for sequence in filter(shares.__getitem__, self._running):
+            start, count = sequence.computed, shares[sequence]
+            end = start + count
+            first_row, offset = len(step.logit_rows), len(step.tokens) - start
+            step.logit_rows.extend(range(offset + max(start, sequence.first_wanted), offset + end))
+            step.tokens.extend((sequence.tokens[start:end] + sequence.draft)[:count])
+            step.positions.extend(range(start, end))
+            step.sequences.extend([len(chunks)] * count)
+            step.page_tables.append(sequence.page_table)
+            chunks.append(Chunk(sequence, end, slice(first_row, len(step.logit_rows))))
+        return step, chunks
+
+    def commit(self, chunks: list[Chunk[S]]) -> None:
+        """Record that the planned step has run."""
+        self._steps += 1
+        for sequence, end, _ in chunks:
+            end, sequence.draft = sequence.kept_until(end), []
+            filled = range(sequence.computed // self._page_tokens, end // self._page_tokens)
+            sequence.computed, sequence.last_step = end, self._steps
+            for number in filled:
+                self._publish(sequence, number)
+        self._drop_finished()
+
+    def _share_step(self) -> Counter[S]:
+        """Shares that have their pages. If a sequence has to give way, the rest share anew."""
+        while True:
+            running, shares = self.running, share_step(self._running, self._step_tokens)
+            for sequence in running:
+                if sequence.pages:
+                    self._grow(sequence, sequence.computed + shares[sequence])
+            if self._running == running:
+                return shares
+
+    def _drop_finished(self) -> None:
+        if not (finished := {sequence for sequence in self._queue if sequence.finished}):
+            return
+        for sequence in reversed(self.running):
+            if sequence in finished:
+                self._release(sequence)
+        served, known = {sequence.cache_scope for sequence in finished}, self._queue.copy()
+        rest = [sequence for sequence in known if sequence not in finished]
+        # One assignment, which keeps whatever another thread has added meanwhile.
+        self._queue[: len(known)] = sorted(rest, key=lambda it: it.cache_scope in served)
+
+    def _admit_waiting(self) -> None:
+        """A sequence that has to wait holds up the rest of its request, and no other."""
+        self._rank = rank = seniority(self._queue.copy())
+        self._running.sort(key=rank.__getitem__)
+        held_up = set()
+        for sequence in sorted(rank, key=rank.__getitem__):
+            scope = sequence.cache_scope
+            if not sequence.pages and scope not in held_up and not self._admit(sequence):
+                held_up.add(scope)
+
+    def _admit(self, sequence: S) -> bool:
+        """Start a sequence from its longest cached prefix, unless it has to wait."""
+        prefix = sequence.tokens[: sequence.first_wanted]
+        pages, length = self._cache.match(prefix, sequence.cache_scope)
+        shared = pages[: length // self._page_tokens]
+        source = pages[-1].index if pages else None
+        peer, common = self._closest_peer(sequence, len(shared) * self._page_tokens)
+        if peer is not None and common > length:
+            if peer.computed >= common:  # in a page that it is still filling
+                source, length = peer.page_table[len(shared)], common
+            elif common - length >= _WORTH_WAITING or common % self._page_tokens == 0:
+                return False
+        displaced = self._displaced_by(sequence, shared)
+        if displaced is None:
+            return False
+        for page in shared:
+            self._cache.hold(page)
+        for junior in displaced:
+            self._release(junior)
+        sequence.pages, sequence.page_table = shared, [page.index for page in shared]
+        insort(self._running, sequence, key=self._rank.__getitem__)
+        self._grow(sequence, length + 1)
+        # The source may have just been evicted, but nothing has overwritten it yet.
+        target = sequence.page_table[-1]
+        if source is not None and length % self._page_tokens and source != target:
+            self._copy_page(source, target)
+        sequence.computed = length
+        sequence.reused = min(sequence.reused, length)
+        return True
+
+    def _displaced_by(self, sequence: S, shared: list[Page]) -> list[S] | None:
+        """Who must give way for there to be room for a prompt. None if it has to wait instead."""
+        place, request = self._rank[sequence]
+        if place == request == 0:
+            return []  # it takes pages from its juniors as it comes to need them
+        needed = self._pages_to_come(sequence) - sum(page.users > 0 for page in shared)
+
+        def claim(other: S) -> int:
+            """A request's first sequence may borrow what longer prompts will need only later."""
+            return self._pages_to_come(other) if place else min(self._pages_to_come(other), needed)
+
+        lacking = needed + sum(map(claim, self._running)) - self._cache.available
+        displaced, kept = [], set(shared)
+        for junior in reversed(self._running):
+            if lacking <= 0 or self._rank[junior][0] <= place:
+                break
+            displaced.append(junior)
+            lacking -= claim(junior) + sum(it.users == 1 and it not in kept for it in junior.pages)
+        return displaced if lacking <= 0 else None
+
+    def _pages_to_come(self, sequence: S) -> int:
+        return max(-(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages), 0)
+
+    def _closest_peer(self, sequence: S, start: int) -> tuple[S | None, int]:
+        """The running sequence that agrees furthest into the page at `start`, and how far."""
+        end = min(start + self._page_tokens, sequence.first_wanted)
+        prefix, page = sequence.tokens[:start], sequence.tokens[start:end]
+        scope, closest, most = sequence.cache_scope, None, 0
+        for peer in self._running:
+            common, other = common_length(peer.tokens[start:end], page), peer.cache_scope
+            shares_pages = scope is not None and other is not None and scope.salt == other.salt
+            may_reuse = other is scope or (shares_pages and common == self._page_tokens)
+            if may_reuse and common > most and peer.tokens[:start] == prefix:
+                closest, most = peer, common
+        return closest, start + most
+
+    def _grow(self, sequence: S, length: int) -> None:
+        """Find pages for `length` tokens, unless the sequence has to give way itself."""
+        while len(sequence.pages) * self._page_tokens < length:
+            if self._cache.available:
+                sequence.pages.append(self._cache.allocate())
+                sequence.page_table.append(sequence.pages[-1].index)
+                continue
+            junior = self._running[-1]
+            self._release(junior)
+            if junior is sequence:
+                return
+
+    def _publish(self, sequence: S, number: int) -> None:
+        start = number * self._page_tokens
+        tokens = tuple(sequence.tokens[start : min(start + self._page_tokens, sequence.computed)])
+        parent = sequence.pages[number - 1] if number else None
+        page = self._cache.publish(sequence.pages[number], parent, tokens, sequence.cache_scope)
+        sequence.pages[number], sequence.page_table[number] = page, page.index
+
+    def _release(self, sequence: S) -> None:
+        if sequence.computed % self._page_tokens:
+            self._publish(sequence, sequence.computed // self._page_tokens)
+        self._cache.release(sequence.pages)
+        sequence.start_over()
+        self._running.remove(sequence)

@@ -1,0 +1,35 @@
+"""What the scheduler knows of a prompt and its reply."""
+
+from typing import TypeVar
+
+from nibblelm.runtime.engine.prefix_cache import CacheScope, Page
+
+
+class Sequence:
+    """Token ids on their way through the model. Append to `tokens` to have more of them run."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+        self.cache_scope: CacheScope | None = None  # which request to a server it is part of
+        self.draft: list[int] = []  # guesses at the next tokens, to run after them in one step
+        self.finished = False  # any thread may set this; the next plan frees the pages
+        self.reused = len(tokens)  # how many of the tokens given here never had to run
+        self.computed = 0  # how many tokens are in the cache
+        self.pages: list[Page] = []  # empty while it waits
+        self.page_table: list[int] = []  # the indices of `pages`
+        self.last_step = 0  # the number of the last step that it had a share of
+
+    @property
+    def first_wanted(self) -> int:
+        """Logits are wanted from this position on, so the cache cannot stand in for it."""
+        return len(self.tokens) - 1
+
+    def kept_until(self, end: int) -> int:
+        """Of a step that ran up to `end`. Only guesses that the newest token follows were right."""
+        return min(end, len(self.tokens) - 1) if self.draft else end
+
+    def start_over(self) -> None:
+        self.computed, self.pages, self.page_table, self.draft = 0, [], [], []
+
+
+S = TypeVar("S", bound=Sequence)

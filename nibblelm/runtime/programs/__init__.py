@@ -1,0 +1,1 @@
+"""Each back end's file, behind one call."""

@@ -1,0 +1,102 @@
+"""Running a `fused` .pte on buffers that the runtime owns."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nibblelm import _native
+from nibblelm.artifact.reader import Artifact, calling_kernels, damaged
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.program import Step
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+class FusedProgram:
+    page_tokens = _native.PAGE_TOKENS
+    fixed_cache = False
+    last_row_only = False
+
+    def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
+        manifest = artifact.manifest
+        self._path = artifact.path
+        kernels = os.environ.get("NIBBLELM_KERNELS", "")
+        self._file, self._stamp = artifact.program_file(), artifact.stamp
+        self._sha256 = manifest.program.sha256
+        self._is_overwritten = False
+        with calling_kernels(self._path):
+            self._program = _native.FusedProgram(self._path, threads, kernels)
+
+        logits_shape = (manifest.program.max_step_tokens, manifest.vocab_size)
+        if logits_shape != (self._program.max_tokens, self._program.vocab_size):
+            raise damaged(self._path, "its logits have another shape than its manifest says")
+        if len(set(manifest.cache)) != 1:
+            raise damaged(self._path, "its layers do not share one shape of cache")
+        layer = manifest.cache[0]
+        layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, kv_cache == "int8")
+        self._page_shape = (len(manifest.cache), layer_bytes)
+
+        self.kernels = self._program.kernels
+        self.threads = threads
+        self.kv_cache = kv_cache
+        self.page_bytes = math.prod(self._page_shape)
+        self.max_step_tokens = manifest.program.max_step_tokens
+        self._logits = reserve(logits_shape, np.float32)
+
+    def allocate_cache(self, pages: int) -> None:
+        self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        times = self._program.time_operators(on)
+        return {name.removeprefix("nibblelm::").removesuffix(".out"): times[name] for name in times}
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        """The weights are the file's own pages, so a step counts only if it stayed as it was."""
+        while True:
+            self._look_at_file()
+            try:
+                with calling_kernels(self._path):
+                    self._program.step(*step, self._cache, self._logits)
+            finally:
+                was_touched = self._look_at_file()
+            if not was_touched:
+                return self._logits[: len(step.logit_rows)]
+
+    def _look_at_file(self) -> bool:
+        """Whether it has been touched since the last look. Raises if its program is another."""
+        stamp = self._file.stamp()
+        if was_touched := stamp != self._stamp:
+            self._is_overwritten = not self._file.has_digest(self._sha256)
+            self._stamp = stamp
+        if self._is_overwritten or self._program.was_cut_short:
+            raise NibbleError(
+                f"{self._path.name} was overwritten while it was loaded, so its weights have "
+                "changed. Load it again. To replace a file that is in use, rename another over it."
+            )
+        return was_touched
+
+
+def reserve(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> NDArray[Any]:
+    """An array straight from the system, so that it takes memory only where it is written."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise NibbleError(
+            f"The system refused to reserve {size / 1e9:,.1f} GB. Ask for a smaller context."
+        ) from None
+    if huge_pages and sys.platform == "linux":
+        with suppress(OSError):  # a kernel may be built without them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)

@@ -1,0 +1,67 @@
+"""Running an `xnnpack` .pte, which holds one sequence and gives only its last token's logits."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nibblelm import _xnnpack
+from nibblelm.artifact.reader import Artifact, calling_kernels, damaged
+from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.fused import reserve
+from nibblelm.runtime.programs.program import Step
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+# The file takes a whole context at once, but XNNPACK would keep the working memory for it.
+_STEP_TOKENS = 256
+
+
+class XnnpackProgram:
+    """Its cache is one page as long as the context: sequences take turns, and resume in place."""
+
+    kv_cache = "fp32"
+    fixed_cache = True
+    last_row_only = True
+
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        manifest = artifact.manifest
+        self._path = artifact.path
+        kernels = os.environ.get("NIBBLELM_KERNELS", "")
+        self.page_tokens = manifest.max_context
+        floats = sum(2 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
+        self.page_bytes = 4 * floats * self.page_tokens
+        self.max_step_tokens = min(manifest.program.max_step_tokens, _STEP_TOKENS)
+        with calling_kernels(self._path):
+            self._program = _xnnpack.XnnpackProgram(self._path, threads, kernels)
+        if self._program.vocab_size != manifest.vocab_size:
+            raise damaged(self._path, "its logits have another shape than its manifest says")
+        self._logits = reserve((self.max_step_tokens, manifest.vocab_size), np.float32)
+        self.kernels = f"XNNPACK and {self._program.kernels}"
+        self.threads = self._program.threads
+
+    def allocate_cache(self, pages: int) -> None:
+        if pages != 1:
+            raise NibbleError(f"The cache of {self._path} holds only {self.page_tokens:,} tokens.")
+
+    def copy_page(self, source: int, target: int) -> None:
+        assert source == target
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        times = self._program.time_operators(on)
+        whole = times.pop("forward", 0.0)
+        ours = {name.partition("::")[2].partition(".")[0]: times[name] for name in times}
+        return {"XNNPACK": whole - sum(ours.values()), **ours} if whole else {}
+
+    def step(self, step: Step) -> NDArray[np.float32]:
+        """Run it in pieces, each of which ends at a row that is wanted."""
+        ends = [row + 1 for row in step.logit_rows]
+        if len(step.tokens) not in ends:
+            ends.append(len(step.tokens))
+        with calling_kernels(self._path):
+            for start, end, logits in zip([0, *ends], ends, self._logits, strict=False):
+                self._program.forward(step.tokens[start:end], step.positions[start], logits)
+        return self._logits[: len(step.logit_rows)]

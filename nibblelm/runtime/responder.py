@@ -1,0 +1,95 @@
+"""The parts behind a `Model`, which the server and the command line also drive directly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.artifact.manifest import Manifest
+from nibblelm.host import native_section
+from nibblelm.options import Options
+from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.prefix_cache import CacheScope
+from nibblelm.runtime.engine.requests import Generation
+from nibblelm.runtime.engine.sampler import Sampler
+from nibblelm.runtime.reply import Reply
+from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
+from nibblelm.text.reasoning import OPEN, Phase, ReasoningSplitter
+from nibblelm.text.stops import StopFilter
+from nibblelm.text.tokenizer import Detokenizer, Tokenizer
+
+if TYPE_CHECKING:
+    from nibblelm.text.constraints.masks import ConstraintCompiler
+
+
+@dataclass(frozen=True)
+class Responder:
+    manifest: Manifest
+    context: int
+    tokenizer: Tokenizer
+    prompts: PromptEncoder
+    engine: Engine
+    _compiler: list[ConstraintCompiler] = field(default_factory=list, init=False, compare=False)
+
+    def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
+        return self.make_replies(prompt, options, 1)[0]
+
+    def make_replies(
+        self,
+        prompt: Prompt,
+        options: Mapping[str, Any],
+        count: int,
+        cache_scope: CacheScope | None = None,
+    ) -> list[Reply]:
+        """Check, tokenize and compile all that `count` replies need, without starting them.
+
+        Reply i uses the seed plus i. `Sequence.cache_scope` says whose prefixes they may reuse.
+        """
+        settings = Options.from_keywords(options)
+        if "max_new_tokens" not in options and (is_chat(prompt) or settings.constraint):
+            settings = replace(settings, max_new_tokens=None)  # these have an end to wait for
+        ids = self.prompts.encode(prompt, settings.template_args)
+        phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
+        starts_text = is_chat(prompt) or not any(map(self.tokenizer.token_bytes, ids))
+        constraint = None
+        if settings.constraint:
+            salt = cache_scope.salt if cache_scope else None
+            constraint = self.constraints().compile(settings, phase, starts_text, salt)
+            phase = constraint.phase
+        limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
+
+        def reply(number: int) -> Reply:
+            seed = None if settings.seed is None else settings.seed + number
+            mask = constraint.masker(len(ids)) if constraint else None
+            request = Generation(
+                ids,
+                Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
+                max_length=min(len(ids) + limit, self.context),
+                stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
+            )
+            request.cache_scope = cache_scope
+            return Reply(
+                self.engine,
+                request,
+                Detokenizer(self.tokenizer, starts_text),
+                ReasoningSplitter(phase),
+                StopFilter(settings.stop_strings),
+            )
+
+        return [reply(number) for number in range(count)]
+
+    def _opens_thought(self, ids: list[int]) -> bool:
+        """Some templates write the opening tag themselves, and a line break after it."""
+        ending = map(Detokenizer(self.tokenizer, starts_text=False).push, ids[-len(OPEN) - 2 :])
+        return "".join(ending).rstrip().endswith(OPEN)
+
+    def constraints(self) -> ConstraintCompiler:
+        """Made at first use. Python 3.11's cached_property holds a lock, which a fork may copy."""
+        if not self._compiler:
+            with native_section():
+                from nibblelm.text.constraints.masks import ConstraintCompiler
+
+            vocab_size, stop_ids = self.manifest.vocab_size, self.manifest.text.stop_ids
+            self._compiler[:] = [ConstraintCompiler(self.tokenizer, vocab_size, stop_ids)]
+        return self._compiler[0]

@@ -1,0 +1,65 @@
+"""A JSON schema, a regular expression or a Lark grammar, as the grammar that llguidance reads."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from nibblelm.options import Options
+from nibblelm.text.constraints.json_schema import checked_schema
+
+MAX_GRAMMAR_CHARACTERS = 100_000
+# Given a free choice of spaces, a small model may write nothing else.
+JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_ASCII_CLASSES = "dw"  # `\d` and `\w`, as in a schema's pattern. There too, `\s` is Unicode's.
+# The lexemes that need checking, and those that may only look like them: strings and comments.
+_LARK_LEXEME = re.compile(
+    r'"(?:\\.|[^"\\])*+"?|(?:#|//)[^\n]*|<[^<>\s]++>'
+    r"|(?P<regex>/(?:\\.|[^/\\])++/)|(?P<json>%json\s*+(?=\{))",
+    re.DOTALL,
+)
+# Forcing would have llguidance call the tokenizer, in Python, and forbid all other spellings of a
+# fixed text, the model's own among them.
+_SPACE_THEN_REPLY = '%llguidance {"no_forcing": true}\nstart: " " @reply'
+
+
+def source_of(options: Options) -> str:
+    source = options.grammar if options.regex is None else options.regex
+    if source is None:
+        source = json.dumps(options.json_schema)
+    if len(source) > MAX_GRAMMAR_CHARACTERS:
+        raise ValueError(f"it is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters")
+    return source
+
+
+def spaced_grammar(option: str, source: str) -> str:
+    """Matches one space and then the constraint, so that a reply's first token may carry one."""
+    reply: dict[str, Any]
+    if option == "regex":
+        reply = {"lark_grammar": f"start: /{regex_to_lark(source, _ASCII_CLASSES)}/"}
+    elif option == "grammar":
+        reply = {"lark_grammar": "".join(_checked_lark(source))}
+    else:
+        schema = checked_schema(json.loads(source))
+        layout = {**JSON_LAYOUT, **schema.get("x-guidance", {})}
+        reply = {"json_schema": schema | {"x-guidance": layout}}
+    parts = [{"lark_grammar": _SPACE_THEN_REPLY}, {"name": "reply", **reply}]
+    return json.dumps({"grammars": parts})
+
+
+def _checked_lark(source: str) -> Iterator[str]:
+    """Its text in pieces, with each pattern and schema treated as if it had been given alone."""
+    done = 0
+    while lexeme := _LARK_LEXEME.search(source, done):
+        yield source[done : lexeme.start()]
+        text, done = lexeme[0], lexeme.end()
+        if lexeme["regex"]:  # escape by escape, since its line breaks matter under the `x` flag
+            text = re.sub(r"\\.", lambda escape: regex_to_lark(escape[0], _ASCII_CLASSES), text)
+        elif lexeme["json"]:
+            schema, done = json.JSONDecoder().raw_decode(source, done)
+            text += json.dumps(checked_schema(schema))
+        yield text
+    yield source[done:]

@@ -1,0 +1,167 @@
+"""Any kind of prompt to checked token ids."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.artifact.manifest import TextConfig
+from nibblelm.errors import NibbleError, PromptTooLongError
+from nibblelm.host import native_section
+from nibblelm.options import is_whole
+from nibblelm.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from nibblelm.text.template import ChatTemplate
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+# Far above any real text's average. Past it, a prompt is refused without being tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 100
+# Tokenizing holds the GIL, and hundreds of bytes a token. So a text that may well be too long is
+# counted a piece at a time. A cut adds fewer tokens than the allowance.
+_USUAL_CHARACTERS_PER_TOKEN, _PIECE_CHARACTERS, _CUT_ALLOWANCE = 4, 2048, 8
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+def is_chat(prompt: Prompt) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+class PromptEncoder:
+    def __init__(
+        self, tokenizer: Tokenizer, config: TextConfig, vocab_size: int, context: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._config = config
+        self._vocab_size = vocab_size
+        self._context = context
+
+    def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
+        """Ids that are in the vocabulary and leave room in the context for a reply.
+
+        `template_args` are further variables for the chat template, such as `tools`.
+        """
+        if is_chat(prompt):
+            try:
+                return self.check_ids(self._encode_messages(prompt, template_args or {}), reserve=1)
+            except RecursionError:
+                raise NibbleError("A message or template argument is nested too deeply.") from None
+        if template_args:
+            raise NibbleError("Template arguments need messages: a raw prompt has no template.")
+        if isinstance(prompt, str):
+            self._check_characters(len(prompt))
+            _check_text(prompt, "The prompt")
+            self._check_size(prompt)
+            return self.check_ids(self.encode_text(prompt), reserve=1)
+        return self.check_ids(prompt, reserve=1)
+
+    def encode_text(self, text: str, literal: bool = False) -> list[int]:
+        _check_text(text, "The prompt")
+        tokenizer = self._tokenizer
+        return self._with_bos(tokenizer.encode_parts([text]) if literal else tokenizer.encode(text))
+
+    def check_ids(self, ids: object, reserve: int) -> list[int]:
+        if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
+            raise NibbleError(
+                "A prompt is a string, a list of token ids or a list of messages, "
+                f"not {reprlib.repr(ids)}."
+            )
+        tokens = list(ids)
+        if not tokens:
+            raise NibbleError("The prompt is empty, and the model needs a token to start from.")
+        if len(tokens) + reserve > self._context:
+            raise self._too_long(f"{len(tokens):,} tokens")
+        for token in tokens:
+            if not is_whole(token) or not 0 <= token < self._vocab_size:
+                raise NibbleError(
+                    f"{reprlib.repr(token)} is not a token id: this model's are whole numbers "
+                    f"from 0 to {self._vocab_size - 1}."
+                )
+        return [int(token) for token in tokens]
+
+    def _encode_messages(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
+        if len(messages) > self._context:
+            raise self._too_long(f"{len(messages):,} messages")
+        for number, message in enumerate(messages):
+            for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
+                if not isinstance(message, Mapping) or key not in message:
+                    raise NibbleError(f"Message {number} has no {key!r}.")
+                _check_text(message[key], f"The {key} of message {number}")
+            # A template would pass "User" on as it is, and the model knows no such speaker.
+            if (role := message["role"]) not in _ROLES and role.strip().lower() in _ROLES:
+                wanted = role.strip().lower()
+                raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
+        if "messages" in arguments:
+            raise NibbleError("'messages' is the prompt itself, and cannot be a template argument.")
+        texts = list(_strings_in([messages, arguments]))
+        self._check_characters(sum(map(len, texts)))
+        for text in texts:
+            _check_text(text, "A message's field or a template argument")
+        with native_section():
+            return self._with_bos(self._template.encode(messages, arguments, self._check_size))
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self._config.chat_template is None:
+            raise NibbleError(
+                "This model has no chat template, so it cannot take messages. "
+                "Use its instruct version, give it a template (--chat-template), "
+                "or let it continue raw text (`nibblelm generate`)."
+            )
+        from nibblelm.text.template import ChatTemplate
+
+        return ChatTemplate(
+            self._config.chat_template, self._config.special_tokens, self._tokenizer
+        )
+
+    def _with_bos(self, ids: list[int]) -> list[int]:
+        bos = self._config.bos_id
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    def _check_characters(self, count: int) -> None:
+        if count > self._context * _MAX_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{count:,} characters")
+
+    def _check_size(self, text: str) -> None:
+        if len(text) <= self._context * _USUAL_CHARACTERS_PER_TOKEN + _PIECE_CHARACTERS:
+            return
+        least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            least += max(len(self._tokenizer.encode(piece)) - _CUT_ALLOWANCE, 0)
+            if least > self._context:
+                raise self._too_long(f"{len(text):,} characters and over {least:,} tokens")
+
+    def _too_long(self, size: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"The prompt is too long: it has {size}, and the context holds {self._context:,} "
+            "tokens, the reply included. Shorten the prompt or raise the context."
+        )
+
+
+def _only_calls_tools(message: object) -> bool:
+    return (
+        isinstance(message, Mapping)
+        and bool(message.get("tool_calls"))
+        and message.get("content") is None
+    )
+
+
+def _strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.items() if isinstance(value, Mapping) else value:
+            yield from _strings_in(item)
+
+
+def _check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise NibbleError(f"{what} must be a string, not {reprlib.repr(text)}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise NibbleError(f"{what} is not valid UTF-8 at character {error.start}.") from None

@@ -1,0 +1,223 @@
+"""Text to token ids and back, over a Hugging Face or a SentencePiece tokenizer."""
+
+from __future__ import annotations
+
+import codecs
+import mmap
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from nibblelm.errors import NibbleError
+from nibblelm.host import blaming, native_section
+from nibblelm.text.reasoning import CLOSE, OPEN
+
+if TYPE_CHECKING:
+    import tokenizers
+
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+MAX_CONTROL_CHARACTERS = 256
+
+_PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare
+_SPACE = "\u2581"  # how SentencePiece writes a space
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE writes visible bytes as themselves, and the others as the characters from 256 on.
+_VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - _VISIBLE))
+}
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _unreadable(cause: str) -> NibbleError:
+    return NibbleError(
+        f"The artifact's tokenizer cannot be read ({cause}). Export the model again."
+    )
+
+
+def _blaming_the_file(function: Callable[P, T]) -> Callable[P, T]:
+    """Both libraries accept files that they later fail on, and with exceptions of any type."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **keywords: P.kwargs) -> T:
+        with native_section(), blaming(_unreadable, Exception):
+            return function(*args, **keywords)
+
+    return guarded
+
+
+class Tokenizer(ABC):
+    """Adds no BOS or other token of its own."""
+
+    control_ids: dict[str, int]  # by how each control token is spelt
+    adds_first_space: bool  # whether encoding puts a space in front, which decoding must drop
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Encode text, reading control tokens where it spells them."""
+
+    @abstractmethod
+    def encode_parts(self, parts: list[str | int]) -> list[int]:
+        """Encode a mix of control ids and plain text, which stays text whatever it spells."""
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text: nothing, for a control token or an id with no piece."""
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.control_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def split(self, text: str) -> list[str | int]:
+        """Cut text at its control tokens, which become ids."""
+        parts = self.control_pattern.split(text)
+        return [self.control_ids[part] if at % 2 else part for at, part in enumerate(parts)]
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._tokenizer = self._parse()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._controls = {index: token for index, token in added.items() if token.special}
+        self.control_ids = {token.content: index for index, token in self._controls.items()}
+        # Decoders nest in many ways, so ask what this one does rather than what it is.
+        self._is_byte_level = self._decode("a", "\u0120a") == "a a"
+        self._has_byte_pieces = self._decode("<0x41>") == "A"
+        self.adds_first_space = self._decode(_SPACE + "a") == "a"
+
+    @_blaming_the_file
+    def encode(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    @_blaming_the_file
+    def encode_parts(self, parts: list[str | int]) -> list[int]:
+        tokenizer, stand_ins, real_ids = self._literal
+        text = "".join(part if isinstance(part, str) else stand_ins[part] for part in parts)
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        return [real_ids.get(token, token) for token in ids]
+
+    @_blaming_the_file
+    def token_bytes(self, token: int) -> bytes:
+        piece = self._tokenizer.id_to_token(token)
+        if piece is None or token in self._controls:
+            return b""
+        if self._is_byte_level:
+            try:
+                return bytes(map(BYTE_OF.__getitem__, piece))
+            except KeyError:  # an added token, which is plain text
+                return str(piece).encode()
+        if self._has_byte_pieces and (byte := _BYTE_PIECE.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        return self._decode("a", piece)[1:].encode()  # after a word, it keeps its leading space
+
+    @cached_property
+    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int, str], dict[int, int]]:
+        """A copy that knows control tokens only under names that no text can guess.
+
+        Encoding the parts one by one would not do: the spaces around a control token depend on it.
+        """
+        from tokenizers import AddedToken
+
+        tokenizer = self._parse()
+        tokenizer.encode_special_tokens = True
+        secret = os.urandom(16).hex()
+        stand_ins = {index: f"<{secret}:{index}>" for index in self._controls}
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    stand_ins[index],
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
+                )
+                for index, token in self._controls.items()
+            ]
+        )
+        vocabulary = tokenizer.get_vocab()
+        real_ids = {vocabulary[name]: index for index, name in stand_ins.items()}
+        return tokenizer, stand_ins, real_ids
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        import tokenizers
+
+        # Rust aborts the process when it cannot allocate, so ask for as much first.
+        mmap.mmap(-1, _PARSED_BYTES_PER_BYTE * len(self._data) + 1, mmap.MAP_PRIVATE).close()
+        tokenizer: tokenizers.Tokenizer = tokenizers.Tokenizer.from_buffer(self._data)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    def _decode(self, *pieces: str) -> str:
+        decoder = self._tokenizer.decoder
+        return " ".join(pieces) if decoder is None else str(decoder.decode(list(pieces)))
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, data: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        self._model = model = SentencePieceProcessor(model_proto=data)
+        self._pieces = model.get_piece_size()
+        self._controls = {model.unk_id(), *filter(model.is_control, range(self._pieces))}
+        self.control_ids = {model.id_to_piece(index): index for index in self._controls}
+        self.adds_first_space = model.encode("a", out_type=str)[0].startswith(_SPACE)
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_parts(self.split(text))
+
+    @_blaming_the_file
+    def encode_parts(self, parts: list[str | int]) -> list[int]:
+        ids: list[int] = []
+        for part in parts:
+            ids += self._model.encode(part) if isinstance(part, str) else [part]
+        return ids
+
+    @_blaming_the_file
+    def token_bytes(self, token: int) -> bytes:
+        if token >= self._pieces or token in self._controls:
+            return b""
+        piece: str = self._model.id_to_piece(token)
+        if self._model.is_byte(token):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace(_SPACE, " ").encode()
+
+
+@_blaming_the_file
+def open_tokenizer(kind: str, data: bytes) -> Tokenizer:
+    tokenizer = (HuggingFaceTokenizer if kind == "huggingface" else SentencePieceTokenizer)(data)
+    if not all(0 < len(spelling) <= MAX_CONTROL_CHARACTERS for spelling in tokenizer.control_ids):
+        raise ValueError(f"a control token is empty or over {MAX_CONTROL_CHARACTERS} characters")
+    return tokenizer
+
+
+class Detokenizer:
+    """Turns tokens into text one at a time, keeping the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        # Some models have control tokens for these, and a reply's reader must see them.
+        self._tags = {
+            tokenizer.control_ids[tag]: tag.encode()
+            for tag in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
+            if tag in tokenizer.control_ids
+        }
+        self._drop_space = starts_text and tokenizer.adds_first_space
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def push(self, token: int) -> str:
+        data = self._token_bytes(token) or self._tags.get(token, b"")
+        if self._drop_space and data:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,156 @@
+"""The float decoder behind the runtime's protocol: a reference to compare an artifact with."""
+
+import math
+import os
+from dataclasses import asdict, replace
+from functools import partial
+from importlib.metadata import version
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nibblelm.artifact.manifest import (
+    FORMAT_VERSION,
+    CacheLayer,
+    Manifest,
+    ProgramInfo,
+    StoredMatrix,
+)
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.source import ModelSource
+from nibblelm.models import decoder
+from nibblelm.models.device import choose_device, memory_of
+from nibblelm.models.in_memory import InMemoryWeights
+from nibblelm.models.spec import ModelSpec
+from nibblelm.models.weights import Layer, Linear
+from nibblelm.runtime.capacity import choose_capacity
+from nibblelm.runtime.model import Model
+from nibblelm.runtime.programs.program import Step
+from nibblelm.runtime.threads import choose_threads
+from nibblelm.text.tokenizer import open_tokenizer
+
+DEFAULT_CONTEXT = 8192  # unless the model's is shorter
+
+
+class _Run(NamedTuple):
+    """One sequence's consecutive tokens in a step."""
+
+    rows: slice  # of the step's tokens
+    start: int  # the position of the first
+    slots: Tensor  # where the cache holds each position, from 0 to the last of them
+
+
+class EagerProgram:
+    kv_cache = "fp32"
+    page_tokens = 32
+    max_step_tokens = 256
+    fixed_cache = False
+    last_row_only = False
+
+    def __init__(self, weights: InMemoryWeights, threads: int) -> None:
+        spec = weights.spec
+        torch.set_num_threads(threads)
+        self._weights = weights
+        self._device = weights.device
+        self._slot_shape = (spec.n_layers, 2, spec.n_kv_heads, spec.head_dim)  # keys and values
+        self.kernels = f"PyTorch on {weights.device}"
+        self.threads = threads
+        self.page_bytes = 4 * self.page_tokens * torch.Size(self._slot_shape).numel()
+
+    def allocate_cache(self, pages: int) -> None:
+        with memory_of(self._device, "the cache. Ask for a smaller context"):
+            shape = (pages * self.page_tokens, *self._slot_shape)
+            self._cache = torch.empty(shape, device=self._device)
+
+    def copy_page(self, source: int, target: int) -> None:
+        pages = self._cache.view(-1, self.page_tokens, *self._slot_shape)
+        pages[target] = pages[source]
+
+    def time_operators(self, on: bool) -> dict[str, float]:
+        return {}
+
+    @torch.no_grad()
+    def step(self, step: Step) -> NDArray[np.float32]:
+        weights, attention = self._weights, partial(self._attention, self._runs(step))
+        x = decoder.embed(weights, torch.tensor([step.tokens]))
+        for layer in weights.layers:
+            x = decoder.layer_forward(x, layer, weights.spec, decoder.float_linear, attention)
+        x = decoder.head_inputs(weights, x[0, torch.tensor(step.logit_rows, dtype=torch.int64)])
+        return decoder.float_linear(x, Linear(decoder.head_matrix(weights))).cpu().numpy()
+
+    def _runs(self, step: Step) -> list[_Run]:
+        runs = []
+        for sequence, group in groupby(range(len(step.tokens)), step.sequences.__getitem__):
+            rows = list(group)
+            start, pages = step.positions[rows[0]], torch.tensor(step.page_tables[sequence])
+            slots = (pages[:, None] * self.page_tokens + torch.arange(self.page_tokens)).flatten()
+            slots = slots[: start + len(rows)].to(self._device)
+            runs.append(_Run(slice(rows[0], rows[-1] + 1), start, slots))
+        return runs
+
+    def _attention(
+        self, runs: list[_Run], qkv: Tensor, layer: Layer[Tensor], spec: ModelSpec
+    ) -> Tensor:
+        cache, mixed = self._cache[:, layer.index], []  # [slots, 2, kv_heads, head_dim]
+        for rows, start, slots in runs:
+            q, k, v = decoder.attention_heads(qkv[:, rows], layer, spec, start)
+            cache[slots[start:]] = torch.cat([k, v]).permute(2, 0, 1, 3)
+            k, v = cache[slots].permute(1, 2, 0, 3).chunk(2)
+            mixed.append(decoder.attend(q, k, v, layer, spec))
+        return torch.cat(mixed, dim=1)
+
+
+def load_eager(
+    model: str | os.PathLike[str] | ModelSource,
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    context: int | None = None,
+    cache_size: float | None = None,
+    chat_template: str | None = None,
+) -> Model:
+    """As `nibblelm.load`, for a model that is not exported. It runs unquantized, on `device`."""
+    place, threads = choose_device(device), choose_threads(threads)
+    source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
+    checkpoint = open_checkpoint(source)
+    if chat_template is not None:
+        checkpoint = replace(checkpoint, text=replace(checkpoint.text, chat_template=chat_template))
+    tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
+    with memory_of(place, "the model in fp32. Export it, and run the file"):
+        weights = InMemoryWeights(checkpoint, place)
+    program, manifest = EagerProgram(weights, threads), _describe(checkpoint, weights.sha256)
+    spare = None if place.type == "cpu" else math.inf  # a GPU refuses what it cannot hold
+    capacity = choose_capacity(manifest, program, context, cache_size, spare)
+    return Model(manifest, program, tokenizer, threads, *capacity)
+
+
+def _describe(checkpoint: Checkpoint, sha256: str) -> Manifest:
+    spec = checkpoint.spec
+    matrices = tuple(
+        StoredMatrix(name, "fp32", rows, columns, None, None, 4 * rows * columns)
+        for name, (rows, columns) in spec.matrix_shapes().items()
+    )
+    size = sum(matrix.bytes for matrix in matrices)
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        features=(),
+        exported_by=f"nibblelm {version('nibblelm')}",
+        model=checkpoint.name,
+        adapter=checkpoint.adapter,
+        backend="eager",
+        program=ProgramInfo(size, sha256, EagerProgram.max_step_tokens),
+        spec=asdict(spec),
+        vocab_size=spec.vocab_size,
+        max_context=spec.context,
+        default_context=min(spec.context, DEFAULT_CONTEXT),
+        cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
+        recipe={},
+        activations="fp32",
+        matrices=matrices,
+        text=checkpoint.text,
+    )
