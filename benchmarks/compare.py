@@ -25,6 +25,7 @@ from nibblelm.artifact.manifest import Manifest
 from nibblelm.artifact.reader import Artifact
 from nibblelm.cli.flags import positive
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.verify.speed import weight_bytes_per_token
 
 
@@ -51,7 +52,7 @@ def alternate(row: Row, args: argparse.Namespace) -> dict[str, list[float]]:
 
 
 def measure(args: argparse.Namespace, artifact: Artifact) -> list[Result]:
-    manifest, kernels = artifact.manifest, artifact.load_program(args.threads).kernels
+    manifest, kernels = artifact.manifest, load_program(artifact, args.threads).kernels
     results, probes = [], []
     with limits_probe(args.threads, weight_bytes_per_token(manifest)) as probe:
         for name in args.rows:

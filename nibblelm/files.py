@@ -7,7 +7,7 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO, TypeVar
@@ -148,13 +148,22 @@ def work_folder(beside: Path | None = None) -> Iterator[Path]:
             folder.mkdir(mode=0o700)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(beside or parent)) from None
-        with naming_full_disk(beside or parent), (folder / ".new").open("wb") as lock:
+        with naming_full_disk(beside or parent), (folder / ".new").open("wb") as owner:
             with suppress(OSError):  # without locks, a file system's folders are never abandoned
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                Path(lock.name).rename(folder / _OWNER)  # so nobody finds it before it is held
+                lock(owner)
+                Path(owner.name).rename(folder / _OWNER)  # so nobody finds it before it is held
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def lock(file: BinaryIO, if_held: Callable[[], object] = lambda: None) -> None:
+    """Hold the file until it is closed or this process dies. `if_held` comes before any wait."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if_held()
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 @contextmanager
@@ -189,8 +198,8 @@ def _copy_permissions(earlier: Path, draft: Path) -> None:
 
 def _remove_abandoned(parent: Path) -> None:
     for folder in parent.glob(f"{_WORK_PREFIX}*{_WORK_SUFFIX}"):
-        with suppress(OSError), (folder / _OWNER).open("r+b") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError), (folder / _OWNER).open("r+b") as owner:
+            fcntl.flock(owner, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder)
 
 

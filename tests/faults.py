@@ -17,9 +17,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from nibblelm.artifact.archive import append_members
-from nibblelm.artifact.reader import MEMBER_FOLDER, Artifact
-from nibblelm.export.fused.packing import ENCODINGS, PackedMatrix, pack, unpack
+from nibblelm.artifact.archive import MEMBER_FOLDER, append_members
+from nibblelm.artifact.reader import Artifact
+from nibblelm.export.fused.packing import PackedMatrix, pack, unpack
+from nibblelm.quant.codecs import (
+    CODECS,
+)
 from nibblelm.runtime.programs.fused import FusedProgram
 from nibblelm.runtime.programs.xnnpack import XnnpackProgram
 from nibblelm.verify.check import check_artifact
@@ -59,7 +62,9 @@ class Parts:
                 place, swiglu = slice(start, start + stored.bytes), "gate_up" in stored.name
                 panels = torch.frombuffer(program[place], dtype=torch.uint8)
                 panels = panels.view(-(-stored.rows // 32), -1)
-                packed = PackedMatrix(panels, ENCODINGS.index(stored.encoding), stored.group_size)
+                packed = PackedMatrix(
+                    panels, [it.name for it in CODECS].index(stored.encoding), stored.group_size
+                )
                 matrix = change(unpack(packed, stored.rows, stored.columns, swiglu=swiglu))
                 program[place] = pack(matrix, swiglu=swiglu).panels.numpy().tobytes()
         return program

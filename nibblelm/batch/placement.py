@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.capacity import choose_capacity
+from nibblelm.runtime.programs.loading import load_program
 
 PROCESS_BYTES = 500_000_000  # Python with Ray Data, the tokenizer and a step's buffers
 
@@ -29,7 +30,7 @@ def worker_memory(path: Path, load_options: dict[str, Any]) -> int:
     manifest = artifact.manifest
     if manifest.program.memory_bytes is not None:  # it holds its own cache
         return manifest.program.memory_bytes + PROCESS_BYTES
-    program = artifact.load_program(1, load_options["kv_cache"])
+    program = load_program(artifact, 1, load_options["kv_cache"])
     context, cache_size = load_options["context"], load_options["cache_size"]
     capacity = choose_capacity(manifest, program, context, cache_size)
     pages = math.ceil(capacity.cache_tokens / program.page_tokens)

@@ -1,20 +1,32 @@
-"""Any supported checkpoint, as one spec and checked weights that load a layer at a time."""
+"""Any supported checkpoint, as one spec and checked weights that load a block at a time."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nibblelm.artifact.manifest import TextConfig
+from nibblelm.artifact.manifest import FORMAT_VERSION, Manifest, TextConfig
 from nibblelm.checkpoints.foreign_formats import QUANTIZED_PARTS, already_quantized
 from nibblelm.errors import NibbleError
-from nibblelm.models.layout import Layout, Shape, StoredTensors
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear, is_finite
+from nibblelm.models.layout import Layout
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block, ModelSpec
+from nibblelm.models.weights import BlockWeights, Head, Linear, is_finite
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    shapes: dict[str, Shape]
+    read: Callable[[str], Tensor]  # into memory that is freed with the tensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,25 +46,26 @@ class Checkpoint:
     @cached_property
     def dtype(self) -> torch.dtype:
         # Of a matrix, since some checkpoints keep their gains in higher precision.
-        matrix = f"{self.layout.layer.format(0)}{self.layout.k}.weight"
-        return self.base_dtype or self._read(matrix).dtype
+        block = self.spec.blocks[0]
+        part, *_ = next(iter(block.mixer.linears(self.spec.dim).values())).parts
+        return self.base_dtype or self._read(f"{self.layout.module(block, part)}.weight").dtype
 
     def embedding(self) -> Tensor:
         return self._read(f"{self.layout.embedding}.weight")
 
-    def layer(self, index: int) -> Layer[Tensor]:
-        names, prefix = self.layout, self.layout.layer.format(index)
-        return Layer(
-            index=index,
-            attention_norm=self._gain(prefix + names.attention_norm),
-            qkv=self._linear(prefix, names.q, names.k, names.v),
-            out=self._linear(prefix, names.out),
-            ffn_norm=self._gain(prefix + names.ffn_norm),
-            gate_up=self._linear(prefix, names.gate, names.up),
-            down=self._linear(prefix, names.down),
-            q_norm=self._gain(prefix + names.q_norm) if self.spec.qk_norm else None,
-            k_norm=self._gain(prefix + names.k_norm) if self.spec.qk_norm else None,
-        )
+    def block(self, block: Block[Mixer]) -> BlockWeights[Tensor]:
+        mixer, module = block.mixer, partial(self.layout.module, block)
+
+        def stacked(parts: Iterable[str], kind: str) -> Tensor:
+            stored = {part: self._read(f"{module(part)}.{kind}") for part in parts}
+            return torch.cat([self.layout.reorder(stored[part], mixer, part) for part in stored])
+
+        linears = {
+            name: Linear(stacked(parts, "weight"), stacked(parts, "bias").float() if bias else None)
+            for name, (parts, _, _, bias) in mixer.linears(self.spec.dim).items()
+        }
+        gains = {name: self._gain(module(name)) for name in mixer.gains()}
+        return BlockWeights(self._gain(module(f"{mixer.kind}_norm")), linears, gains)
 
     def head(self) -> Head[Tensor]:
         weight = None if self.spec.tied else self._read(f"{self.layout.head}.weight")
@@ -60,6 +73,22 @@ class Checkpoint:
 
     def table_basis(self) -> None:
         return None
+
+    def describe(self, context: int, **program: Any) -> Manifest:
+        """The manifest of a program made from it, given the keys that depend on that program."""
+        spec = self.spec
+        return Manifest(
+            format_version=FORMAT_VERSION,
+            exported_by=f"nibblelm {version('nibblelm')}",
+            model=self.name,
+            adapter=self.adapter,
+            spec=spec.describe(),
+            vocab_size=spec.vocab_size,
+            default_context=context,
+            cache=tuple(filter(None, (block.mixer.cache for block in spec.blocks))),
+            text=self.text,
+            **program,
+        )
 
     def read_from(self, *files: Path | None) -> "Checkpoint":
         """With these among its files."""
@@ -72,21 +101,6 @@ class Checkpoint:
 
     def _gain(self, module: str) -> Tensor:
         return self._read(f"{module}.weight").float()
-
-    def _linear(self, prefix: str, *modules: str) -> Linear[Tensor]:
-        def stacked(kind: str) -> Tensor:
-            return torch.cat([self._rows(prefix, module, kind) for module in modules])
-
-        has_bias = f"{prefix}{modules[0]}.bias" in self.tensors.shapes
-        return Linear(stacked("weight"), stacked("bias").float() if has_bias else None)
-
-    def _rows(self, prefix: str, module: str, kind: str) -> Tensor:
-        rows = self._read(f"{prefix}{module}.{kind}")
-        if self.layout.adjacent_rope and module in (self.layout.q, self.layout.k):
-            # [head, pair, 2] -> [head, 2, pair]. q and k move alike, so their products stay.
-            pairs = torch.unflatten(rows, 0, (-1, self.spec.head_dim // 2, 2))
-            return pairs.transpose(1, 2).flatten(0, 2)
-        return rows
 
     def _read(self, name: str) -> Tensor:
         tensor = self.tensors.read(name)
@@ -123,31 +137,20 @@ def _check_shapes(checkpoint: Checkpoint) -> None:
 
 
 def _expected_shapes(spec: ModelSpec, names: Layout) -> dict[str, Shape]:
-    q_dim, kv_dim = spec.n_heads * spec.head_dim, spec.n_kv_heads * spec.head_dim
-    qkv_bias = names.attention_bias or names.qkv_bias
-    modules: list[tuple[str, Shape, bool]] = [
-        (names.attention_norm, (spec.dim,), False),
-        (names.q, (q_dim, spec.dim), qkv_bias),
-        (names.k, (kv_dim, spec.dim), qkv_bias),
-        (names.v, (kv_dim, spec.dim), qkv_bias),
-        (names.out, (spec.dim, q_dim), names.attention_bias),
-        (names.ffn_norm, (spec.dim,), False),
-        (names.gate, (spec.hidden_dim, spec.dim), names.ffn_bias),
-        (names.up, (spec.hidden_dim, spec.dim), names.ffn_bias),
-        (names.down, (spec.dim, spec.hidden_dim), names.ffn_bias),
-    ]
-    if spec.qk_norm:
-        modules += [(name, (spec.head_dim,), False) for name in (names.q_norm, names.k_norm)]
     shapes: dict[str, Shape] = {
         f"{names.embedding}.weight": (spec.vocab_size, spec.dim),
         f"{names.norm}.weight": (spec.dim,),
         f"{names.head}.weight": (spec.vocab_size, spec.dim),
     }
-    for prefix in map(names.layer.format, range(spec.n_layers)):
-        for module, shape, has_bias in modules:
-            shapes[f"{prefix}{module}.weight"] = shape
-            if has_bias:
-                shapes[f"{prefix}{module}.bias"] = shape[:1]
+    for block in spec.blocks:
+        mixer, module = block.mixer, partial(names.module, block)
+        for name, size in {f"{mixer.kind}_norm": spec.dim, **mixer.gains()}.items():
+            shapes[f"{module(name)}.weight"] = (size,)
+        for linear in mixer.linears(spec.dim).values():
+            for part, rows in linear.parts.items():
+                shapes[f"{module(part)}.weight"] = (rows, linear.columns)
+                if linear.has_bias:
+                    shapes[f"{module(part)}.bias"] = (rows,)
     return shapes
 
 

@@ -9,41 +9,15 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from nibblelm.checkpoints.config import HuggingFaceConfig
+from nibblelm.checkpoints.checkpoint import Shape, StoredTensors
 from nibblelm.checkpoints.download import ModelFiles
 from nibblelm.checkpoints.foreign_formats import unreadable
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
-from nibblelm.models.layout import Layout, Shape, StoredTensors
 
 
 class _Index(msgspec.Struct, frozen=True):
     weight_map: dict[str, str]
-
-
-def layout(config: HuggingFaceConfig) -> Layout:
-    return Layout(
-        embedding="model.embed_tokens",
-        norm="model.norm",
-        head="lm_head",
-        layer="model.layers.{}.",
-        attention_norm="input_layernorm",
-        q="self_attn.q_proj",
-        k="self_attn.k_proj",
-        v="self_attn.v_proj",
-        out="self_attn.o_proj",
-        ffn_norm="post_attention_layernorm",
-        gate="mlp.gate_proj",
-        up="mlp.up_proj",
-        down="mlp.down_proj",
-        adjacent_rope=False,
-        attention_bias=config.attention_bias,
-        qkv_bias=config.family.qkv_bias,
-        ffn_bias=config.mlp_bias,
-        q_norm="self_attn.q_norm",
-        k_norm="self_attn.k_norm",
-        logit_scale=1 / config.logits_scaling,
-    )
 
 
 def open_tensors(files: ModelFiles) -> StoredTensors:

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nibblelm.checkpoints import download, huggingface, meta
-from nibblelm.checkpoints.checkpoint import Checkpoint
-from nibblelm.checkpoints.config import HuggingFaceConfig, read_config
+from nibblelm.checkpoints.checkpoint import Checkpoint, StoredTensors
+from nibblelm.checkpoints.config import read_config
 from nibblelm.checkpoints.foreign_formats import exported_already, refuse_other_formats
 from nibblelm.checkpoints.lora import Adapter, TunedFiles
 from nibblelm.checkpoints.params import parse_params
@@ -21,7 +21,7 @@ from nibblelm.checkpoints.source import (
 from nibblelm.checkpoints.text_files import read_huggingface_text, read_llama2c_text, read_meta_text
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
-from nibblelm.models.layout import StoredTensors
+from nibblelm.models.families.llama import Config
 
 
 def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
@@ -78,7 +78,7 @@ def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkp
     spec = config.spec()
     text_files = TunedFiles(files, adapter.files) if adapter else files
     text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, spec.vocab_size)
-    tensors, layout = huggingface.open_tensors(files), huggingface.layout(config)
+    tensors, layout = huggingface.open_tensors(files), config.layout()
     checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors).checked()
     checkpoint = checkpoint.read_from(*files.found, source.tokenizer_path)
     return adapter.merged_into(checkpoint).checked() if adapter else checkpoint
@@ -94,10 +94,11 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
     tensors, model_args = meta.open_tensors(shards)
     config, wants_bos = _describe(path, folder, tensors, model_args, source.params_path)
     spec = config.spec()
-    heads = tensors.shapes["layers.0.attention.wo.weight"][1] // spec.head_dim
-    if heads < spec.n_heads and path.name.startswith("consolidated"):
+    attention = config.attention(0)
+    heads = tensors.shapes["layers.0.attention.wo.weight"][1] // attention.head_dim
+    if heads < attention.heads and path.name.startswith("consolidated"):
         raise NibbleError(
-            f"{path.parent} holds {heads} of the model's {spec.n_heads} heads, in {len(shards)} "
+            f"{path.parent} holds {heads} of the model's {attention.heads} heads, in {len(shards)} "
             "shard(s). Put every consolidated.NN.pth in that folder."
         )
 
@@ -128,7 +129,7 @@ def _describe(
     tensors: StoredTensors,
     model_args: dict[str, Any] | None,
     params_path: Path | None,
-) -> tuple[HuggingFaceConfig, bool]:
+) -> tuple[Config, bool]:
     """A pickled model's config, and whether its prompts may start with a BOS."""
     if model_args is None and params_path is None:
         params_path = folder.find("params.json")

@@ -8,13 +8,12 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.checkpoint import Checkpoint, Shape, StoredTensors
 from nibblelm.checkpoints.config import convert
 from nibblelm.checkpoints.download import Folder, ModelFiles
 from nibblelm.checkpoints.huggingface import open_safetensors
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
-from nibblelm.models.layout import Shape, StoredTensors
 
 PREFIX = "base_model.model."
 REMEDY = "Merge it with PEFT's merge_and_unload, save the result and export that folder."

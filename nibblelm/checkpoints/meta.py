@@ -2,42 +2,43 @@
 
 import pickle
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nibblelm.checkpoints import huggingface
-from nibblelm.checkpoints.config import HuggingFaceConfig
+from nibblelm.checkpoints.checkpoint import Shape, StoredTensors
 from nibblelm.checkpoints.foreign_formats import unreadable
 from nibblelm.errors import NibbleError
-from nibblelm.models.layout import Layout, Shape, StoredTensors
+from nibblelm.models.families.llama import Config
+from nibblelm.models.layout import Layout
+from nibblelm.models.mixers.attention import Attention
+from nibblelm.models.mixers.mixer import Mixer
 
 CONSTANTS = ("attention.mask", "rope.freqs")  # saved by some, and computed by us
 
 State = dict[str, Tensor]
 
 
-def layout(config: HuggingFaceConfig) -> Layout:
-    return replace(
-        huggingface.layout(config),
-        embedding="tok_embeddings",
-        norm="norm",
-        head="output",
-        layer="layers.{}.",
-        attention_norm="attention_norm",
-        q="attention.wq",
-        k="attention.wk",
-        v="attention.wv",
-        out="attention.wo",
-        ffn_norm="ffn_norm",
-        gate="feed_forward.w1",
-        up="feed_forward.w3",
-        down="feed_forward.w2",
-        adjacent_rope=True,  # torchchat too: it permutes the rows that it takes from transformers
-    )
+def layout(config: Config) -> Layout:
+    modules = {
+        "attention_norm": "attention_norm",
+        **{part: f"attention.w{part[0]}" for part in ("q", "k", "v", "out")},
+        "mlp_norm": "ffn_norm",
+        **{part: f"feed_forward.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
+    }
+    usual = config.layout()
+    names = ("tok_embeddings", "norm", "output", "layers.{}.", {**usual.modules, **modules})
+    return Layout(*names, _pair_halves, usual.logit_scale)
+
+
+def _pair_halves(rows: Tensor, mixer: Mixer, part: str) -> Tensor:
+    """Meta's RoPE pairs elements 2i and 2i + 1, and torchchat's too. Ours pairs a head's halves."""
+    if not (isinstance(mixer, Attention) and part in ("q", "k")):
+        return rows
+    # [head, pair, 2] -> [head, 2, pair]. q and k move alike, so their products stay.
+    return torch.unflatten(rows, 0, (-1, mixer.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def open_tensors(shards: list[Path]) -> tuple[StoredTensors, dict[str, Any] | None]:

@@ -5,9 +5,11 @@ from typing import Any
 import msgspec
 
 from nibblelm.artifact.manifest import Count
-from nibblelm.checkpoints.config import HuggingFaceConfig, Positive, convert, parse_config
+from nibblelm.checkpoints.checkpoint import Shape
+from nibblelm.checkpoints.config import convert, parse_config
 from nibblelm.errors import NibbleError
-from nibblelm.models.layout import Shape
+from nibblelm.models.families.llama import Config
+from nibblelm.models.rope import Positive
 
 SYNONYMS = {"n_local_heads": "n_kv_heads", "rope_base": "rope_theta", "block_size": "max_seq_len"}
 UNUSED = {
@@ -53,7 +55,7 @@ class Params(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     residual_multiplier: Positive | None = None
     logits_scaling: Positive | None = None
 
-    def config(self, shapes: dict[str, Shape], where: str) -> HuggingFaceConfig:
+    def config(self, shapes: dict[str, Shape], where: str) -> Config:
         """A size that is left out is read from the weights. One that is stated is held to them."""
 
         def rows(module: str) -> int:

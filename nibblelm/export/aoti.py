@@ -63,8 +63,10 @@ def write_program(
         step = trace(decoder)
         features = operator_features(step)
         _compile(step, path)
+    (layer,), layers = {block.mixer.cache for block in spec.cached_blocks}, len(spec.cached_blocks)
+    assert layer is not None
     fp16_page, int8_page = (
-        (spec.n_layers, _native.cache_layer_bytes(spec.n_kv_heads, spec.head_dim, int8))
+        (layers, _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, int8))
         for int8 in (False, True)
     )
     package = PackageInfo(this_platform(), _native.PAGE_TOKENS, fp16_page, int8_page)

@@ -1,6 +1,6 @@
 """What export asks of a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +8,12 @@ from torch import Tensor
 
 from nibblelm.artifact.manifest import PackageInfo, TextConfig
 from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
-from nibblelm.quant.matrix import Matrix, ScaleRule
+from nibblelm.quant.codecs import ScaleRule
+from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.plan import Storage
 
 Warn = Callable[[str], None]
@@ -36,6 +38,7 @@ class WrittenProgram:
 class Backend:
     name: str
     scales: ScaleRule
+    mixers: Container[type[Mixer]]  # those that it has a lowering for
     storage: Storage
     activations: str  # in words, for the manifest
     round_activations: Callable[[Tensor], Tensor]

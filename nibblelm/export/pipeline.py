@@ -24,6 +24,7 @@ from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import refuse_overwriting, replacing, work_folder
 from nibblelm.models.device import choose_device
+from nibblelm.models.mixers.attention import Attention
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
 
@@ -74,6 +75,7 @@ def export_model(
         work_folder(beside=output) as folder,
     ):
         checkpoint = open_checkpoint(source)
+        _require_lowerings(checkpoint, target)
         context = _default_context(checkpoint, target, max_seq_length)
         side_files = target.side_files(output, checkpoint, context, warn)
         named = (
@@ -121,9 +123,19 @@ def _choose_backend(name: str | None, output: Path) -> Backend:
     return BACKENDS[name]
 
 
+def _require_lowerings(checkpoint: Checkpoint, backend: Backend) -> None:
+    for kind in (type(block.mixer) for block in checkpoint.spec.blocks):
+        if kind not in backend.mixers:
+            raise NibbleError(
+                f"{checkpoint.name} has {kind.__name__} blocks, which the {backend.name} back end "
+                "cannot express. Use another."
+            )
+
+
 def _default_context(checkpoint: Checkpoint, backend: Backend, asked: int | None) -> int:
-    longest, window = checkpoint.spec.context, checkpoint.spec.window
-    if window is not None and window < longest and not backend.has_windows:
+    longest, attentions = checkpoint.spec.context, checkpoint.spec.mixers(Attention).values()
+    window = min((it.window for it in attentions if it.window), default=longest)
+    if window < longest and not backend.has_windows:
         longest = window
         if asked is not None and asked > window:
             raise NibbleError(

@@ -1,7 +1,6 @@
 """Writing quantized weights as an artifact: the program, then the archive that describes it."""
 
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -9,8 +8,6 @@ import msgspec
 from nibblelm.artifact.archive import append_members, program_size
 from nibblelm.artifact.integrity import ProgramFile
 from nibblelm.artifact.manifest import (
-    FORMAT_VERSION,
-    CacheLayer,
     Calibration,
     Manifest,
     ProgramInfo,
@@ -63,38 +60,25 @@ def _describe(
     size = program_size(path)
     features = written.features | {
         f"backend:{backend.name}",
-        "cache:attention",
+        *(f"cache:{block.mixer.cache.kind}" for block in spec.blocks if block.mixer.cache),
         f"tokenizer:{checkpoint.text.tokenizer}",
-        *(f"encoding:{format.encoding}" for format in plan.values()),
+        *(f"encoding:{format.codec.name}" for format in plan.values()),
     }
-    matrices = (
-        StoredMatrix(
-            name, rows=rows, columns=columns, bytes=written.matrix_bytes[name], **asdict(plan[name])
-        )
-        for name, (rows, columns) in spec.matrix_shapes().items()
-    )
-    return Manifest(
-        format_version=FORMAT_VERSION,
+    matrices = []
+    for name, shape in spec.matrix_shapes().items():
+        groups, stored = (plan[name].group_size, plan[name].asked_group_size), written.matrix_bytes
+        matrices.append(StoredMatrix(name, plan[name].codec.name, *shape, *groups, stored[name]))
+    digest = ProgramFile(path, size).digest()
+    return checkpoint.describe(
+        context,
         features=tuple(sorted(features)),
-        exported_by=f"nibblelm {version('nibblelm')}",
-        model=checkpoint.name,
         backend=backend.name,
         program=ProgramInfo(
-            size,
-            ProgramFile(path, size).digest(),
-            written.max_step_tokens,
-            written.memory_bytes,
-            written.package,
+            size, digest, written.max_step_tokens, written.memory_bytes, written.package
         ),
-        spec=asdict(spec),
-        vocab_size=spec.vocab_size,
         max_context=context if backend.fixed_context else spec.context,
-        default_context=context,
-        cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
         recipe=model.recipe.as_json(),
         calibration=model.calibration,
-        adapter=checkpoint.adapter,
         activations=backend.activations,
         matrices=tuple(matrices),
-        text=checkpoint.text,
     )

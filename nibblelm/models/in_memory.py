@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
+from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights
 
 
 class InMemoryWeights:
@@ -18,9 +20,9 @@ class InMemoryWeights:
         self.device = device
         self._digest = hashlib.sha256()
         self._embedding: Tensor = self._load(weights.embedding())
-        self.layers: list[Layer[Tensor]] = [
-            self._load(weights.layer(index)) for index in range(self.spec.n_layers)
-        ]
+        self._blocks: dict[Block[Mixer], BlockWeights[Tensor]] = {
+            block: self._load(weights.block(block)) for block in self.spec.blocks
+        }
         self._head: Head[Tensor] = self._load(weights.head())
         self._basis: TableBasis | None = self._load(weights.table_basis())
         self.sha256 = self._digest.hexdigest()  # so that a resumed batch can tell other weights
@@ -28,8 +30,8 @@ class InMemoryWeights:
     def embedding(self) -> Tensor:
         return self._embedding
 
-    def layer(self, index: int) -> Layer[Tensor]:
-        return self.layers[index]
+    def block(self, block: Block[Mixer]) -> BlockWeights[Tensor]:
+        return self._blocks[block]
 
     def head(self) -> Head[Tensor]:
         return self._head
@@ -41,6 +43,8 @@ class InMemoryWeights:
         if isinstance(part, Tensor):
             self._digest.update(part.detach().contiguous().view(torch.uint8).numpy().data)
             return part.to(self.device, torch.float32)
-        if isinstance(part, Layer | Linear | Head | TableBasis):
-            return replace(part, **{name: self._load(field) for name, field in vars(part).items()})
+        if isinstance(part, dict):
+            return {name: self._load(value) for name, value in part.items()}
+        if isinstance(part, BlockWeights | Linear | Head | TableBasis):
+            return replace(part, **self._load(vars(part)))
         return part

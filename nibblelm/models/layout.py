@@ -1,40 +1,26 @@
-"""What a checkpoint format has to tell about itself."""
+"""Where a checkpoint keeps each of our tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class StoredTensors:
-    shapes: dict[str, Shape]
-    read: Callable[[str], Tensor]  # into memory that is freed with the tensor
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A format's names for its modules. A tensor is such a name, then `.weight` or `.bias`."""
+    """Its names for its modules. A tensor is such a name, then `.weight` or `.bias`."""
 
     embedding: str
     norm: str
     head: str
-    layer: str  # goes before each name below, with {} for the index
-    attention_norm: str
-    q: str
-    k: str
-    v: str
-    out: str
-    ffn_norm: str
-    gate: str
-    up: str
-    down: str
-    adjacent_rope: bool  # RoPE turns elements 2i and 2i + 1, where ours turns a head's two halves
-    attention_bias: bool = False
-    qkv_bias: bool = False  # without one on `out`
-    ffn_bias: bool = False
-    q_norm: str = ""  # these two are read if the spec has `qk_norm`
-    k_norm: str = ""
+    layer: str  # goes before each of `modules`, with {} for the index
+    modules: Mapping[str, str]  # for each mixer's "KIND_norm", its gains and its linears' parts
+    # Puts the rows of a mixer's part in our order.
+    reorder: Callable[[Tensor, Mixer, str], Tensor] = lambda rows, mixer, part: rows
     logit_scale: float = 1.0  # the stored gain of the last norm lacks this factor
+
+    def module(self, block: Block[Mixer], part: str) -> str:
+        return self.layer.format(block.layer) + self.modules[part]

@@ -1,4 +1,4 @@
-"""A decoder's weights, handed out a layer at a time.
+"""A decoder's weights, handed out a block at a time.
 
 `M` is how a matrix is held: a float tensor in a checkpoint, codes and scales once quantized.
 Matrices are [outputs, inputs]. Gains and biases are always float32.
@@ -6,14 +6,14 @@ Matrices are [outputs, inputs]. Gains and biases are always float32.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from nibblelm.models.spec import ModelSpec
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block, ModelSpec
 
 M = TypeVar("M", covariant=True)
-N = TypeVar("N")
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,12 @@ class Linear(Generic[M]):
 
 
 @dataclass(frozen=True)
-class Layer(Generic[M]):
-    index: int
-    attention_norm: Tensor
-    qkv: Linear[M]  # the rows of q, then k, then v
-    out: Linear[M]
-    ffn_norm: Tensor
-    gate_up: Linear[M]  # the rows of gate, then up
-    down: Linear[M]
-    q_norm: Tensor | None = None  # [head_dim], if the spec has `qk_norm`
-    k_norm: Tensor | None = None
+class BlockWeights(Generic[M]):
+    """By the names that its mixer gives them."""
 
-    def linears(self) -> dict[str, Linear[M]]:
-        """By the names that manifests use, in the order that they run."""
-        return {"qkv": self.qkv, "out": self.out, "gate_up": self.gate_up, "down": self.down}
-
-    def with_linears(self, linears: Mapping[str, Linear[N]]) -> "Layer[N]":
-        parts: dict[str, Any] = {**vars(self), **linears}
-        return Layer(**parts)
+    norm: Tensor
+    linears: Mapping[str, Linear[M]]
+    gains: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -65,7 +53,7 @@ class Weights(Protocol[M]):
 
     def embedding(self) -> M: ...
 
-    def layer(self, index: int) -> Layer[M]: ...
+    def block(self, block: Block[Mixer]) -> BlockWeights[M]: ...
 
     def head(self) -> Head[M]: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from nibblelm.models.spec import ModelSpec
+from nibblelm.quant.codecs import IntegerCodec
 from nibblelm.quant.plan import ANY_FORMAT, Format, Storage
 from nibblelm.quant.recipe import Scheme
 
@@ -14,11 +15,12 @@ def spend(
     losses: Mapping[str, float],
     storage: Storage = ANY_FORMAT,
 ) -> dict[str, Format]:
-    """Give 8 bits to the 4-bit matrices that lose the most for each byte, while they fit."""
+    """Give a wider codec to the matrices that lose the most for each byte, while they fit."""
     wider, costs = {}, {}
     for name, shape in spec.matrix_shapes().items():
-        if (narrow := plan[name]).encoding == "int4":
-            scheme = Scheme(8, narrow.asked_group_size or narrow.group_size)
+        narrow = plan[name]
+        if isinstance(narrow.codec, IntegerCodec) and narrow.codec.wider:
+            scheme = Scheme(narrow.codec.wider.bits, narrow.asked_group_size or narrow.group_size)
             wider[name] = storage.quantized(spec, name, scheme, shape[1])
             before, after = (storage.cost(spec, name, it, shape) for it in (narrow, wider[name]))
             costs[name] = after - before

@@ -1,4 +1,4 @@
-"""Rounding a whole model, a layer at a time, for the inputs that it meets on some text."""
+"""Rounding a whole model, a block at a time, for the inputs that it meets on some text."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from nibblelm.models.decoder import embed, float_linear, head_inputs, layer_forward
+from nibblelm.models.decoder import block_forward, embed, float_linear, head_inputs
 from nibblelm.models.device import CPU
-from nibblelm.models.weights import Head, Layer, Linear, Weights
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
+from nibblelm.models.weights import BlockWeights, Head, Linear, Weights
 from nibblelm.progress import Progress
+from nibblelm.quant.codecs import IntegerCodec, ScaleRule
 from nibblelm.quant.gptq import hessian, round_with_feedback
-from nibblelm.quant.matrix import Matrix, ScaleRule, as_float
+from nibblelm.quant.matrix import Matrix, as_float
 from nibblelm.quant.plan import Format
 from nibblelm.quant.rounding import checked, round_to_format
 from nibblelm.quant.store import WeightStore
@@ -31,9 +34,8 @@ class Calibrator:
     def fill(self, store: WeightStore, tokens: Tensor, progress: Progress) -> None:
         weights = self.weights
         x = embed(weights, tokens).to(self.device)
-        for index in progress(weights.spec.n_layers, "Calibrating layers"):
-            layer, x = self._fit_layer(index, x)
-            store.save(f"layers.{index}", layer)
+        for block in weights.spec.walk(progress, "Calibrating layers"):
+            x = self._fit_block(store, block, x)
 
         for _ in progress(1, "Calibrating the head"):
             x, head = head_inputs(weights, x), weights.head()
@@ -45,27 +47,26 @@ class Calibrator:
                 store.save("head", Head(head.norm, self._fit("head", head.weight, x)))
             store.save("table_basis", weights.table_basis())
 
-    def _fit_layer(self, index: int, x: Tensor) -> tuple[Layer[Matrix], Tensor]:
-        layer = self.weights.layer(index)
-        names = iter(layer.linears())
-        fitted: dict[str, Linear[Matrix]] = {}
+    def _fit_block(self, store: WeightStore, block: Block[Mixer], x: Tensor) -> Tensor:
+        own, fitted = self.weights.block(block), {}
 
-        def fit_and_apply(x: Tensor, linear: Linear[Tensor]) -> Tensor:
-            name = next(names)
-            matrix = self._fit(f"layers.{index}.{name}", linear.weight, x)
-            fitted[name] = Linear(matrix, linear.bias)
-            return float_linear(x, Linear(as_float(matrix), linear.bias))
+        def fit_and_apply(name: str, x: Tensor) -> Tensor:
+            linear = own.linears[name]
+            fitted[name] = Linear(self._fit(block.name_of(name), linear.weight, x), linear.bias)
+            return float_linear(x, Linear(as_float(fitted[name].weight), linear.bias))
 
-        x = layer_forward(x, layer, self.weights.spec, fit_and_apply)
-        return layer.with_linears(fitted), x
+        x = block_forward(x, block, own, self.weights.spec, fit_and_apply)
+        store.save(block, BlockWeights(own.norm, fitted, own.gains))
+        return x
 
     def _fit(self, name: str, weight: Tensor, inputs: Tensor | None) -> Matrix:
         target = self.plan[name]
-        if inputs is None or target.encoding != "int4":  # 8 bits leave nothing to gain
+        if inputs is None or not target.needs_calibration:
             return checked(name, round_to_format(weight, target, self.rule))
-        assert target.group_size is not None
+        assert isinstance(target.codec, IntegerCodec) and target.group_size is not None
         gram = hessian(weigh_tokens(inputs).flatten(0, 1)).cpu()
-        return checked(name, round_with_feedback(weight, gram, target.group_size, self.rule))
+        matrix = round_with_feedback(weight, gram, target.codec, target.group_size, self.rule)
+        return checked(name, matrix)
 
 
 def weigh_tokens(x: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from nibblelm.errors import NibbleError
-from nibblelm.quant.matrix import BLOCK, QuantizedMatrix, ScaleRule
-from nibblelm.quant.rounding import CODE_RANGES, storable
+from nibblelm.quant.codecs import IntegerCodec, ScaleRule
+from nibblelm.quant.matrix import BLOCK, QuantizedMatrix
 
 DAMPING = 0.02  # of the Hessian's mean diagonal
 # Each group is rounded at these multiples of the least scale that clips nothing. The best is kept.
@@ -47,9 +47,9 @@ def factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def round_with_feedback(
-    weight: Tensor, hessian: Tensor, group_size: int, rule: ScaleRule
+    weight: Tensor, hessian: Tensor, codec: IntegerCodec, group_size: int, rule: ScaleRule
 ) -> QuantizedMatrix:
-    """Round [rows, columns] to 4 bits, for inputs with that Hessian."""
+    """Round [rows, columns], for inputs with that Hessian."""
     rows, columns = weight.shape
     padding = -columns % BLOCK
     hessian = functional.pad(hessian, (0, padding, 0, padding))
@@ -62,11 +62,11 @@ def round_with_feedback(
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         ordered = functional.pad(weight[chunk].float(), (0, padding)).T[order]
-        chunk_codes, chunk_scales = _round_columns(ordered, upper, pivots, group_size, rule)
+        chunk_codes, chunk_scales = _round_columns(ordered, upper, pivots, codec, group_size, rule)
         codes[chunk, order] = chunk_codes.T
         scales[chunk, order[::group_size] // group_size] = chunk_scales.T
     codes[:, columns:] = 0
-    return QuantizedMatrix(codes, scales, 4, columns)
+    return QuantizedMatrix(codes, scales, codec, columns)
 
 
 def _column_order(energy: Tensor, group_size: int) -> Tensor:
@@ -77,7 +77,12 @@ def _column_order(energy: Tensor, group_size: int) -> Tensor:
 
 
 def _round_columns(
-    weight: Tensor, upper: Tensor, pivots: Tensor, group_size: int, rule: ScaleRule
+    weight: Tensor,
+    upper: Tensor,
+    pivots: Tensor,
+    codec: IntegerCodec,
+    group_size: int,
+    rule: ScaleRule,
 ) -> tuple[Tensor, Tensor]:
     """Codes [columns, rows] and scales [groups, rows] for a transposed weight."""
     errors = torch.empty_like(weight)
@@ -88,7 +93,7 @@ def _round_columns(
         inverse = torch.linalg.solve_triangular(upper[group, group], identity, upper=True)
         # Where the group's weights should be, given all that has been rounded.
         wanted = weight[group] + inverse.T @ (upper[:start, group].T @ errors[:start])
-        code, scale = _round_group(wanted, (identity - inverse).T, pivots[group], rule)
+        code, scale = _round_group(wanted, (identity - inverse).T, pivots[group], codec, rule)
         errors[group] = weight[group] - code * scale
         codes.append(code.to(torch.int8))
         scales.append(scale.to(rule.dtype))
@@ -96,10 +101,10 @@ def _round_columns(
 
 
 def _round_group(
-    wanted: Tensor, feedback: Tensor, pivots: Tensor, rule: ScaleRule
+    wanted: Tensor, feedback: Tensor, pivots: Tensor, codec: IntegerCodec, rule: ScaleRule
 ) -> tuple[Tensor, Tensor]:
     """Round [group, rows] under every candidate scale at once, and keep each row's best."""
-    scales = _candidate_scales(wanted, rule)  # [candidates, rows]
+    scales = _candidate_scales(wanted, codec, rule)  # [candidates, rows]
     misses = (wanted[:, None] / scales).flatten(1)  # in steps; each becomes its rounding error
     codes = torch.empty_like(misses)
     for start in range(0, len(misses), BLOCK):
@@ -107,18 +112,18 @@ def _round_group(
         misses[block].addmm_(feedback[block, :start], misses[:start])
         for column in range(start, start + BLOCK):
             miss = misses[column].addmv_(misses[start:column].T, feedback[column, start:column])
-            miss -= torch.round(miss, out=codes[column]).clamp_(*CODE_RANGES[4])
+            miss -= torch.round(miss, out=codes[column]).clamp_(codec.lowest, codec.highest)
     losses = (pivots @ misses.square_()).view_as(scales) * scales.square()
     best, rows = losses.min(0).indices, torch.arange(scales.shape[1])
     return codes.view(-1, *scales.shape)[:, best, rows], scales[best, rows]
 
 
-def _candidate_scales(wanted: Tensor, rule: ScaleRule) -> Tensor:
+def _candidate_scales(wanted: Tensor, codec: IntegerCodec, rule: ScaleRule) -> Tensor:
     low, high = wanted.amin(0), wanted.amax(0)
     # A signed scale sends the largest weight to the negative side, which has the extra level.
     signs = torch.where((high > -low) & rule.signed, -1.0, 1.0)
     below, above = torch.where(signs < 0, high, -low), torch.where(signs < 0, -low, high)
-    unclipped = torch.maximum(below / 8.5, above / 7.5)
+    unclipped = torch.maximum(below / (0.5 - codec.lowest), above / (0.5 + codec.highest))
     # The longer a group, the rarer its largest weight, and the more it pays to clip it.
     factors = SCALE_FACTORS * (BLOCK / len(wanted)) ** 0.05
-    return signs * storable(factors[:, None] * unclipped, rule)
+    return signs * rule.storable(factors[:, None] * unclipped)

@@ -5,25 +5,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nibblelm.quant.codecs import Codec, IntegerCodec, float_codec
+
 BLOCK = 32
 """Widths are padded to a multiple of this, and every group is a whole number of blocks."""
-
-
-@dataclass(frozen=True)
-class ScaleRule:
-    """What a back end accepts as a scale. Codes are rounded against the scale as stored."""
-
-    dtype: torch.dtype
-    signed: bool
 
 
 @dataclass(frozen=True)
 class QuantizedMatrix:
     """weight[row, column] = codes[row, column] * scales[row, column // group_size]"""
 
-    codes: Tensor  # int8 [rows, padded columns], -8..7 or -127..127
+    codes: Tensor  # int8 [rows, padded columns]
     scales: Tensor  # [rows, groups]
-    bits: int
+    codec: IntegerCodec
     columns: int  # before padding
 
     @property
@@ -37,6 +31,10 @@ class QuantizedMatrix:
 
 Matrix = QuantizedMatrix | Tensor
 """A tensor here is float32, float16 or bfloat16, and is stored as it is."""
+
+
+def codec_of(matrix: Matrix) -> Codec:
+    return float_codec(matrix.dtype) if isinstance(matrix, Tensor) else matrix.codec
 
 
 def as_float(matrix: Matrix) -> Tensor:

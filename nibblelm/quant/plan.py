@@ -1,45 +1,39 @@
 """A recipe fitted to one model: the format of each of its matrices."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 
 from nibblelm.errors import NibbleError
 from nibblelm.models.spec import ModelSpec
+from nibblelm.quant.codecs import FLOAT_CODECS, FP32, Codec, IntegerCodec, float_codec
 from nibblelm.quant.matrix import BLOCK
-from nibblelm.quant.recipe import FloatType, Recipe, Scheme
-
-FLOAT_DTYPES: dict[FloatType, torch.dtype] = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-}
-FLOAT_NAMES = {dtype: name for name, dtype in FLOAT_DTYPES.items()}
+from nibblelm.quant.recipe import Recipe, Scheme
 
 
 @dataclass(frozen=True)
 class Format:
-    encoding: Literal["int4", "int8", "fp32", "fp16", "bf16"]
+    codec: Codec
     group_size: int | None = None  # None for floats
     asked_group_size: int | None = None  # set only where the recipe's size did not fit
 
     @property
-    def bits(self) -> int:
-        return {"int4": 4, "int8": 8, "fp32": 32, "fp16": 16, "bf16": 16}[self.encoding]
+    def needs_calibration(self) -> bool:
+        return isinstance(self.codec, IntegerCodec) and self.codec.needs_calibration
 
     def stored_bytes(self, rows: int, columns: int) -> int:
         """With a 16-bit scale for each group, and both sides padded to whole blocks."""
         weights = (rows + -rows % BLOCK) * (columns + -columns % BLOCK)
-        return weights * self.bits // 8 + (2 * weights // self.group_size if self.group_size else 0)
+        scales = weights // self.group_size if self.group_size else 0
+        return weights * self.codec.bits // 8 + 2 * scales
 
 
 @dataclass(frozen=True)
 class Storage:
     """What a back end can store, so that a plan is fitted and priced before anything is rounded."""
 
-    int8_linear_groups: bool = True  # if not, an int8 linear has one fp32 scale a row
-    bf16: bool = True
+    without_groups: tuple[Codec, ...] = ()  # a linear in one of these has one fp32 scale a row
+    lacking: tuple[Codec, ...] = ()
     shared_table: bool = True  # if not, a tied table is stored for the lookup and for the head
 
     def quantized(self, spec: ModelSpec, name: str, scheme: Scheme, width: int) -> Format:
@@ -47,30 +41,27 @@ class Storage:
         asked = scheme.group_size or padded
         sizes = range(BLOCK, min(asked, padded) + 1, BLOCK)
         size = max((size for size in sizes if padded % size == 0), default=BLOCK)
-        if self._has_row_scales(spec, name, scheme.bits):
+        if self._has_row_scales(spec, name, scheme.codec):
             size = padded
-        return Format(
-            "int4" if scheme.bits == 4 else "int8", size, None if size == asked else asked
-        )
+        return Format(scheme.codec, size, None if size == asked else asked)
 
-    def floating(self, asked: FloatType | None, checkpoint_dtype: torch.dtype) -> Format:
-        if asked == "bf16" and not self.bf16:
+    def floating(self, asked: str | None, checkpoint_dtype: torch.dtype) -> Format:
+        codec = FLOAT_CODECS[asked] if asked else float_codec(checkpoint_dtype)
+        if asked and codec in self.lacking:
             raise NibbleError(
-                "The recipe leaves weights in bf16, which this back end cannot store. "
+                f"The recipe leaves weights in {asked}, which this back end cannot store. "
                 "Quantize them, or use --dtype fp16 or fp32."
             )
-        encoding = asked or FLOAT_NAMES[checkpoint_dtype]
-        return Format("fp32" if encoding == "bf16" and not self.bf16 else encoding)
+        return Format(FP32 if codec in self.lacking else codec)
 
     def cost(self, spec: ModelSpec, name: str, format: Format, shape: tuple[int, int]) -> int:
         """The most bytes that a matrix takes in the file."""
         copies = 2 if name == "embedding" and spec.tied and not self.shared_table else 1
-        wider_scales = 2 * shape[0] if self._has_row_scales(spec, name, format.bits) else 0
+        wider_scales = 2 * shape[0] if self._has_row_scales(spec, name, format.codec) else 0
         return copies * format.stored_bytes(*shape) + wider_scales
 
-    def _has_row_scales(self, spec: ModelSpec, name: str, bits: int) -> bool:
-        is_linear = name != "embedding" or spec.tied
-        return bits == 8 and is_linear and not self.int8_linear_groups
+    def _has_row_scales(self, spec: ModelSpec, name: str, codec: Codec) -> bool:
+        return codec in self.without_groups and (name != "embedding" or spec.tied)
 
 
 ANY_FORMAT = Storage()

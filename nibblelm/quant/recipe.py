@@ -9,6 +9,7 @@ import msgspec
 
 from nibblelm.errors import NibbleError
 from nibblelm.files import parse_json, read_text
+from nibblelm.quant.codecs import INTEGER_CODECS, IntegerCodec
 
 FloatType = Literal["fp32", "fp16", "bf16"]
 
@@ -21,16 +22,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "none": {},
 }
 DTYPES: dict[str, FloatType] = {
-    "fp32": "fp32",
-    "float32": "fp32",
-    "float": "fp32",
-    "fp16": "fp16",
-    "float16": "fp16",
-    "half": "fp16",
-    "bf16": "bf16",
-    "bfloat16": "bf16",
-    "fast": "bf16",
-    "fast16": "bf16",
+    **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
+    **dict.fromkeys(("fp16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16", "fast", "fast16"), "bf16"),
 }
 # Each scheme's options, with their defaults.
 SCHEMES: dict[str, dict[str, Any]] = {
@@ -51,6 +45,10 @@ class Scheme:
     bits: int
     group_size: int | None  # None for the whole row
 
+    @property
+    def codec(self) -> IntegerCodec:
+        return INTEGER_CODECS[self.bits]
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -67,6 +65,12 @@ class Recipe:
     @property
     def has_budget(self) -> bool:
         return self.bits_per_weight is not None or self.max_size_mb is not None
+
+    @property
+    def needs_calibration(self) -> bool:
+        return any(
+            it and it.codec.needs_calibration for it in (self.embedding, self.layers, self.head)
+        )
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -153,8 +157,9 @@ def _options(name: str, given: object) -> _Options:
 
 
 def _scheme(name: str, options: _Options) -> Scheme:
-    if options.bitwidth not in (4, 8):
-        raise NibbleError(f"The recipe's {name!r} has bitwidth {options.bitwidth}. Use 4 or 8.")
+    if options.bitwidth not in INTEGER_CODECS:
+        widths = " or ".join(map(str, INTEGER_CODECS))
+        raise NibbleError(f"The recipe's {name!r} has bitwidth {options.bitwidth}. Use {widths}.")
     if options.has_weight_zeros:
         raise NibbleError(
             f"The recipe's {name!r} sets has_weight_zeros, but weights here are symmetric. "

@@ -1,29 +1,30 @@
 """The same float model in bases that suit rounding. The QuaRot and SpinQuant papers have the idea.
 
 RMSNorm without a gain commutes with an orthogonal matrix. So once each gain is folded into the next
-linear, the residual stream can be turned, and an outlier in one channel is spread over them all.
+linear, the residual stream can be rotated, and an outlier in one channel is spread over them all.
 """
-
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
+from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights
 
 TABLE_ROWS = 8192  # made float at once
 WHITENING_FLOOR = 1e-3  # of the mean eigenvalue; keeps a table of low rank invertible
 
 
 class RotatedWeights:
-    """A `Weights[Tensor]` that computes what `weights` does. Each part is turned when asked for."""
+    """A `Weights[Tensor]` that computes what `weights` does. It rotates each part on request."""
 
     def __init__(self, weights: Weights[Tensor]) -> None:
         self._weights = weights
         self.spec = spec = weights.spec
         generator = torch.Generator().manual_seed(0)
         self._stream = _random_rotation(spec.dim, generator)
-        self._values = _random_rotation(spec.head_dim, generator)
+        widths = (pair.width for block in spec.blocks for pair in block.mixer.inner_rotations())
+        self._inner = {size: _random_rotation(size, generator) for size in dict.fromkeys(widths)}
         self._table = self._stream
         self._basis: TableBasis | None = None
         if spec.tied:
@@ -32,28 +33,17 @@ class RotatedWeights:
     def embedding(self) -> Tensor:
         return _times(self._weights.embedding(), self._table)
 
-    def layer(self, index: int) -> Layer[Tensor]:
-        layer, spec = self._weights.layer(index), self.spec
-        first_value = (spec.n_heads + spec.n_kv_heads) * spec.head_dim
-
-        def turn_values(rows: Tensor) -> Tensor:
-            heads = rows[first_value:].view(spec.n_kv_heads, spec.head_dim, -1)
-            turned = (self._values.T @ heads).view_as(rows[first_value:])
-            return torch.cat([rows[:first_value], turned])
-
-        qkv, out = self._reading(layer.qkv, layer.attention_norm), self._writing(layer.out)
-        mixed = out.weight.view(spec.dim, spec.n_heads, spec.head_dim) @ self._values
-        return replace(
-            layer,
-            attention_norm=torch.ones(spec.dim),
-            qkv=Linear(
-                turn_values(qkv.weight), None if qkv.bias is None else turn_values(qkv.bias)
-            ),
-            out=Linear(mixed.flatten(1), out.bias),
-            ffn_norm=torch.ones(spec.dim),
-            gate_up=self._reading(layer.gate_up, layer.ffn_norm),
-            down=self._writing(layer.down),
-        )
+    def block(self, block: Block[Mixer]) -> BlockWeights[Tensor]:
+        own, linears = self._weights.block(block), {}
+        for name, shape in block.mixer.linears(self.spec.dim).items():
+            linear, reads = own.linears[name], shape.stream == "reads"
+            linears[name] = self._reading(linear, own.norm) if reads else self._writing(linear)
+        for source, first_row, target, width in block.mixer.inner_rotations():
+            linears[source] = _rotate_outputs(linears[source], first_row, self._inner[width])
+            weight, bias = linears[target].weight, linears[target].bias
+            heads = weight.view(len(weight), -1, width) @ self._inner[width]
+            linears[target] = Linear(heads.flatten(1), bias)
+        return BlockWeights(torch.ones(self.spec.dim), linears, own.gains)
 
     def head(self) -> Head[Tensor]:
         head, ones = self._weights.head(), torch.ones(self.spec.dim)
@@ -90,6 +80,14 @@ class RotatedWeights:
             to_stream=(inverse @ stream).T.contiguous().half(),
             to_head=((inverse * gain) @ stream).half(),
         )
+
+
+def _rotate_outputs(linear: Linear[Tensor], first_row: int, rotation: Tensor) -> Linear[Tensor]:
+    def rotated(rows: Tensor) -> Tensor:
+        heads = rows[first_row:].view(-1, len(rotation), rows[0].numel())
+        return torch.cat([rows[:first_row], (rotation.T @ heads).view_as(rows[first_row:])])
+
+    return Linear(rotated(linear.weight), None if linear.bias is None else rotated(linear.bias))
 
 
 def _random_rotation(size: int, generator: torch.Generator) -> Tensor:

@@ -8,15 +8,21 @@ from torch import Tensor
 from torch.nn import functional
 
 from nibblelm.errors import NibbleError
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights, is_finite
-from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix, ScaleRule
-from nibblelm.quant.plan import FLOAT_DTYPES, FLOAT_NAMES, Format
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block, ModelSpec
+from nibblelm.models.weights import (
+    BlockWeights,
+    Head,
+    Linear,
+    TableBasis,
+    Weights,
+    is_finite,
+)
+from nibblelm.quant.codecs import FloatCodec, IntegerCodec, ScaleRule, float_codec
+from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix
+from nibblelm.quant.plan import Format
 
 CHUNK_WEIGHTS = 2**17  # rounded at once: the fp32 temporaries stay in cache
-CODE_RANGES = {4: (-8, 7), 8: (-127, 127)}
-# Where a 4-bit group's largest weight may land under an unsigned scale, in steps from zero.
-REACHES = (7.5, 7.0, 8.0, 8.5)
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,13 @@ class RoundedWeights:
     def embedding(self) -> Matrix:
         return self._matrix("embedding", self.weights.embedding())
 
-    def layer(self, index: int) -> Layer[Matrix]:
-        layer = self.weights.layer(index)
-        return layer.with_linears(
-            {
-                name: Linear(self._matrix(f"layers.{index}.{name}", linear.weight), linear.bias)
-                for name, linear in layer.linears().items()
-            }
-        )
+    def block(self, block: Block[Mixer]) -> BlockWeights[Matrix]:
+        own = self.weights.block(block)
+        linears = {
+            name: Linear(self._matrix(block.name_of(name), linear.weight), linear.bias)
+            for name, linear in own.linears.items()
+        }
+        return BlockWeights(own.norm, linears, own.gains)
 
     def head(self) -> Head[Matrix]:
         head = self.weights.head()
@@ -55,17 +60,17 @@ class RoundedWeights:
 
 
 def round_to_format(weight: Tensor, target: Format, rule: ScaleRule) -> Matrix:
-    if target.encoding == "int4" or target.encoding == "int8":
-        assert target.group_size is not None
-        return round_matrix(weight, target.bits, target.group_size, rule)
-    return weight.to(FLOAT_DTYPES[target.encoding])
+    if isinstance(target.codec, FloatCodec):
+        return weight.to(target.codec.dtype)
+    assert target.group_size is not None
+    return round_matrix(weight, target.codec, target.group_size, rule)
 
 
 def checked(name: str, matrix: Matrix) -> Matrix:
     """Refuse a matrix whose numbers do not fit the type that they are stored in."""
     if isinstance(matrix, Tensor):
         if not is_finite(matrix):
-            encoding = FLOAT_NAMES[matrix.dtype]
+            encoding = float_codec(matrix.dtype).name
             raise NibbleError(f"{name} overflows {encoding}. Export with --dtype fp32.")
     elif not is_finite(matrix.scales):
         raise NibbleError(
@@ -75,7 +80,9 @@ def checked(name: str, matrix: Matrix) -> Matrix:
     return matrix
 
 
-def round_matrix(weight: Tensor, bits: int, group_size: int, rule: ScaleRule) -> QuantizedMatrix:
+def round_matrix(
+    weight: Tensor, codec: IntegerCodec, group_size: int, rule: ScaleRule
+) -> QuantizedMatrix:
     rows, columns = weight.shape
     padded = columns + -columns % BLOCK
     codes = torch.empty(rows, padded, dtype=torch.int8)
@@ -85,38 +92,7 @@ def round_matrix(weight: Tensor, bits: int, group_size: int, rule: ScaleRule) ->
         chunk = slice(start, start + step)
         groups = functional.pad(weight[chunk].float(), (0, padded - columns))
         groups = torch.unflatten(groups, 1, (-1, group_size))
-        scale = choose_scales(groups, bits, rule)
-        codes[chunk] = nearest_codes(groups, scale, bits).flatten(1)
+        scale = codec.choose_scales(groups, rule)
+        codes[chunk] = codec.nearest(groups, scale).flatten(1)
         scales[chunk] = scale.squeeze(-1)
-    return QuantizedMatrix(codes, scales, bits, columns)
-
-
-def choose_scales(groups: Tensor, bits: int, rule: ScaleRule) -> Tensor:
-    """[..., group_size] -> [..., 1]: fp32 scales that the rule's dtype holds exactly."""
-    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peak = torch.maximum(-low, high)
-    if bits == 8:
-        return storable(peak / 127, rule)
-    if rule.signed:
-        # The largest weight goes to the negative side, which has the extra level. A search from
-        # here lowers the weights' error but raises the model's KL, so there is none.
-        return torch.where(high > -low, -1.0, 1.0) * storable(peak / 8, rule)
-
-    def error(scales: Tensor) -> Tensor:
-        residual = nearest_codes(groups, scales, bits).mul_(scales).sub_(groups)
-        return residual.square_().sum(-1, keepdim=True)
-
-    candidates = [storable(peak / reach, rule) for reach in REACHES]
-    best = torch.cat([error(scales) for scales in candidates], -1).argmin(-1, keepdim=True)
-    return torch.cat(candidates, -1).gather(-1, best)
-
-
-def nearest_codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    return (groups / scales).round_().clamp_(*CODE_RANGES[bits])
-
-
-def storable(magnitudes: Tensor, rule: ScaleRule) -> Tensor:
-    """Round to the rule's dtype, never to zero, so that an all-zero group divides safely."""
-    limits = torch.finfo(rule.dtype)
-    smallest = limits.smallest_normal * (limits.eps if rule.signed else 1)
-    return magnitudes.clamp(min=smallest).to(rule.dtype).float()
+    return QuantizedMatrix(codes, scales, codec, columns)

@@ -8,9 +8,17 @@ time, gives every g. The noise follows from the row's size and from the pivots t
 import torch
 from torch import Tensor
 
-from nibblelm.models.decoder import embed, float_linear, head_inputs, head_matrix, layer_forward
+from nibblelm.models.decoder import (
+    block_forward,
+    embed,
+    float_linear,
+    head_inputs,
+    head_matrix,
+)
 from nibblelm.models.device import CPU
-from nibblelm.models.weights import Linear, Weights
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
+from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.gptq import factor, hessian
 
@@ -26,14 +34,17 @@ def estimate_losses(
     tokens = tokens[:: max(len(tokens) // SEQUENCES, 1)]
     streams = [embed(weights, tokens).to(device)]
     for index in progress(spec.n_layers, "Tracing the float model"):
-        streams.append(layer_forward(streams[-1], weights.layer(index), spec, float_linear))
+        x = streams[-1]
+        for block in spec.layer(index):
+            x = block_forward(x, block, weights.block(block), spec)
+        streams.append(x)
 
     head_loss, gradient = _through_head(weights, streams.pop())
     losses: dict[str, float] = {}
     for step in progress(spec.n_layers, "Measuring sensitivity"):
-        index = spec.n_layers - 1 - step
-        layer_losses, gradient = _through_layer(weights, index, streams.pop(), gradient)
-        losses |= {f"layers.{index}.{name}": loss for name, loss in layer_losses.items()}
+        blocks = spec.layer(spec.n_layers - 1 - step)
+        layer_losses, gradient = _through_blocks(weights, blocks, streams.pop(), gradient)
+        losses |= layer_losses
 
     gradient = gradient.cpu()
     if basis := weights.table_basis():
@@ -62,23 +73,26 @@ def _through_head(weights: Weights[Tensor], stream: Tensor) -> tuple[float, Tens
     return _loss(inputs.detach(), torch.stack(exposures)), gradient
 
 
-def _through_layer(
-    weights: Weights[Tensor], index: int, stream: Tensor, gradient: Tensor
+def _through_blocks(
+    weights: Weights[Tensor], blocks: list[Block[Mixer]], stream: Tensor, gradient: Tensor
 ) -> tuple[dict[str, float], Tensor]:
-    inputs, outputs = [], []
+    inputs: dict[str, tuple[Tensor, Tensor]] = {}  # with the sizes of the matrix's rows
+    outputs: list[Tensor] = []
 
-    def record(x: Tensor, linear: Linear[Tensor]) -> Tensor:
-        inputs.append(x.detach())
-        outputs.append(float_linear(x, linear))
+    def record(name: str, x: Tensor) -> Tensor:
+        inputs[block.name_of(name)] = x.detach(), _row_sizes(own.linears[name].weight)
+        outputs.append(float_linear(x, own.linears[name]))
         return outputs[-1]
 
-    layer = weights.layer(index)
+    x = stream.requires_grad_()
     with torch.enable_grad():
-        result = layer_forward(stream.requires_grad_(), layer, weights.spec, record)
-    gradient, *gradients = torch.autograd.grad(result, [stream, *outputs], gradient)
+        for block in blocks:
+            own = weights.block(block)
+            x = block_forward(x, block, own, weights.spec, record)
+    gradient, *gradients = torch.autograd.grad(x, [stream, *outputs], gradient)
     losses = {
-        name: _loss(x, g.square() @ _row_sizes(linear.weight).to(g))
-        for (name, linear), x, g in zip(layer.linears().items(), inputs, gradients, strict=True)
+        name: _loss(x, g.square() @ row_sizes.to(g))
+        for (name, (x, row_sizes)), g in zip(inputs.items(), gradients, strict=True)
     }
     return losses, gradient
 

@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibblelm.models.decoder import float_linear, head_inputs, head_matrix, layer_forward
+from nibblelm.models.decoder import (
+    block_forward,
+    head_inputs,
+    head_matrix,
+    into_stream,
+)
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.quant.matrix import Matrix, as_float, select_rows
 
@@ -16,7 +21,7 @@ HEAD_ROWS = 8192  # made float at once
 def simulated_logits(
     weights: Weights[Matrix], tokens: Tensor, round_activations: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """[batch, T] token ids -> [batch, T, vocabulary], with one layer in memory at a time."""
+    """[batch, T] token ids -> [batch, T, vocabulary], with one block in memory at a time."""
 
     def linear(x: Tensor, linear: Linear[Matrix]) -> Tensor:
         x = x if isinstance(linear.weight, Tensor) else round_activations(x)
@@ -24,11 +29,10 @@ def simulated_logits(
 
     spec = weights.spec
     x = as_float(select_rows(weights.embedding(), tokens.flatten())).view(*tokens.shape, -1)
-    x = x * spec.embedding_scale
-    if basis := weights.table_basis():
-        x = float_linear(x, Linear(basis.to_stream))
-    for index in range(spec.n_layers):
-        x = layer_forward(x, weights.layer(index), spec, linear)
+    x = into_stream(weights, x)
+    for block in spec.blocks:
+        own = weights.block(block)
+        x = block_forward(x, block, own, spec, lambda name, x: linear(x, own.linears[name]))  # noqa: B023
 
     x, head = head_inputs(weights, x), head_matrix(weights)
     logits = torch.empty(*tokens.shape, spec.vocab_size)

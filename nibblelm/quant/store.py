@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Head, Layer, Linear, TableBasis, Weights
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block, ModelSpec
+from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights
 from nibblelm.progress import Progress
+from nibblelm.quant.codecs import INTEGER_CODECS
 from nibblelm.quant.matrix import Matrix, QuantizedMatrix
 
 
@@ -19,10 +21,8 @@ class WeightStore:
     spec: ModelSpec
     folder: Path
 
-    def save(
-        self, part: str, value: Matrix | Layer[Matrix] | Head[Matrix] | TableBasis | None
-    ) -> None:
-        with (self.folder / part).open("wb") as file:
+    def save(self, part: str | Block[Mixer], value: object) -> None:
+        with self._path(part).open("wb") as file:
             try:
                 torch.save(value, file)
             except RuntimeError as error:  # torch hides a full disk behind an error of its own
@@ -32,25 +32,25 @@ class WeightStore:
         self.save("embedding", weights.embedding())
         self.save("head", weights.head())
         self.save("table_basis", weights.table_basis())
-        for index in progress(self.spec.n_layers, "Rounding layers"):
-            self.save(f"layers.{index}", weights.layer(index))
+        for block in self.spec.walk(progress, "Rounding layers"):
+            self.save(block, weights.block(block))
 
-    def embedding(self) -> Matrix:
-        embedding: Matrix = self._load("embedding")
-        return embedding
+    def embedding(self) -> Any:
+        return self._load("embedding")
 
-    def layer(self, index: int) -> Layer[Matrix]:
-        layer: Layer[Matrix] = self._load(f"layers.{index}")
-        return layer
+    def block(self, block: Block[Mixer]) -> Any:
+        return self._load(block)
 
-    def head(self) -> Head[Matrix]:
-        head: Head[Matrix] = self._load("head")
-        return head
+    def head(self) -> Any:
+        return self._load("head")
 
-    def table_basis(self) -> TableBasis | None:
-        basis: TableBasis | None = self._load("table_basis")
-        return basis
+    def table_basis(self) -> Any:
+        return self._load("table_basis")
 
-    def _load(self, part: str) -> Any:
-        with torch.serialization.safe_globals([Head, Layer, Linear, QuantizedMatrix, TableBasis]):
-            return torch.load(self.folder / part, weights_only=True, mmap=True)
+    def _path(self, part: str | Block[Mixer]) -> Path:
+        return self.folder / (part if isinstance(part, str) else part.name_of(part.mixer.kind))
+
+    def _load(self, part: str | Block[Mixer]) -> Any:
+        parts = [BlockWeights, Head, Linear, QuantizedMatrix, TableBasis]
+        with torch.serialization.safe_globals([*parts, *map(type, INTEGER_CODECS.values())]):
+            return torch.load(self._path(part), weights_only=True, mmap=True)

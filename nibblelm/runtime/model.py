@@ -22,6 +22,7 @@ from nibblelm.runtime.engine.drafters import choose_drafter
 from nibblelm.runtime.engine.loop import Engine
 from nibblelm.runtime.engine.requests import Scoring
 from nibblelm.runtime.engine.speculation import Drafter, Drafts, Speculator
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Program
 from nibblelm.runtime.responder import Responder
 from nibblelm.runtime.threads import choose_threads
@@ -169,7 +170,7 @@ def load(
     if chat_template is not None:
         manifest = replace(manifest, text=replace(manifest.text, chat_template=chat_template))
     tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-    program = artifact.load_program(threads, kv_cache)
+    program = load_program(artifact, threads, kv_cache)
     capacity = choose_capacity(manifest, program, context, cache_size)
     drafter = None
     if speculate or draft is not None:

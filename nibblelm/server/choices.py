@@ -1,5 +1,6 @@
 """One choice of an answer, as each route spells it: in chunks while it grows, and whole."""
 
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
 from nibblelm.server.driver import Update
 from nibblelm.server.schemas import ToolCall
-from nibblelm.server.tools import CallReader
+from nibblelm.text.tool_calls import Call, CallReader
 
 Json = dict[str, Any]
 TokenBytes = Callable[[int], bytes]
@@ -53,11 +54,11 @@ class ChatChoice:
         pieces = self._reader.push(part.text) if self._reader else [part.text]
         return [self._answer_delta(piece) for piece in pieces]
 
-    def _answer_delta(self, piece: str | ToolCall) -> Json:
+    def _answer_delta(self, piece: str | Call) -> Json:
         if isinstance(piece, str):
             self._text += piece
             return {"content": piece}
-        self._calls.append(msgspec.to_builtins(piece))
+        self._calls.append(msgspec.to_builtins(ToolCall(f"call_{secrets.token_hex(12)}", piece)))
         return {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
 
     def _finish_reason(self, done: Completion) -> str:

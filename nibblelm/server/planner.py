@@ -16,7 +16,7 @@ from nibblelm.server.limits import SMALL_BODY_BYTES, check_replies
 from nibblelm.server.messages import template_messages, template_tool
 from nibblelm.server.schemas import ChatRequest, Request, TextRequest
 from nibblelm.server.tools import call_grammar, callable_functions
-from nibblelm.text.tokenizer import CALL_OPEN
+from nibblelm.text.tool_calls import CALL_OPEN
 
 TEXT_MAX_TOKENS = 16  # OpenAI's default: raw text has no end of turn to wait for
 
@@ -95,7 +95,9 @@ class Planner:
             arguments["tools"] = [template_tool(tool) for tool in request.tools]
             if (schema := options.get("json_schema")) is not None:
                 # Tried alone first, or `tools` would get the blame for it.
-                self._responder.make_replies([0], {"json_schema": schema}, 1, CacheScope(request.salt))
+                self._responder.make_replies(
+                    [0], {"json_schema": schema}, 1, CacheScope(request.salt)
+                )
             if grammar := call_grammar(request, schema):
                 options = _constrained(options, grammar=grammar)
         self._check_names(messages, arguments)
@@ -139,7 +141,11 @@ class Planner:
         check_replies(len(prompts) * n, tokens, options.get("logprobs"), biases)
         scope = CacheScope(request.salt)
         return Plan(
-            [reply for it in prompts for reply in self._responder.make_replies(it, options, n, scope)],
+            [
+                reply
+                for it in prompts
+                for reply in self._responder.make_replies(it, options, n, scope)
+            ],
             n,
             is_chat=isinstance(request, ChatRequest),
             is_stream=request.stream,

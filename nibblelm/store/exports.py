@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from nibblelm.artifact.reader import Artifact
 from nibblelm.checkpoints.hub_cache import files_under, lies_in
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
-from nibblelm.files import cache_folder, replacing
+from nibblelm.files import cache_folder, lock, make_parent, replacing, work_folder
 from nibblelm.progress import Progress
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.store.downloads import Removal, find_download
@@ -82,7 +81,6 @@ class CachedExport:
                 device=self.device,
                 progress=progress,
             )
-            path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path.parent / "name") as label:
                 label.write_bytes(os.fsencode(name))
             for stale in exports_of(name, f"{settings}-*"):
@@ -94,9 +92,7 @@ class CachedExport:
         return parse_recipe(self.quantize, self.dtype, device=self.device)
 
     def _calibration(self, parameters: int, notify: Notify) -> str:
-        recipe = self._recipe
-        schemes = (recipe.embedding, recipe.layers, recipe.head)
-        optional = any(scheme and scheme.bits == 4 for scheme in schemes) and not recipe.has_budget
+        optional = self._recipe.needs_calibration and not self._recipe.has_budget
         if self.calibrate or not optional or parameters <= CALIBRATION_LIMIT:
             return self.calibrate or "auto"
         notify(
@@ -173,31 +169,20 @@ def _is_plain_file(path: Path) -> bool:
 
 @contextmanager
 def _exclusive(notify: Notify) -> Iterator[Path]:
-    """Be the cache's only writer, and get an empty folder to work in.
-
-    All models share the lock and the folder, so the next writer clears what a killed one left.
-    """
-    from filelock import FileLock, Timeout
-
-    lock, work = FileLock(cache_folder() / ".nibblelm-lock"), cache_folder() / ".nibblelm-work"
+    """Be the cache's only writer. Making its work folder also clears what a killed one left."""
+    path = cache_folder() / ".nibblelm-lock"
     try:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        notify("Waiting for another nibblelm to finish its export.")
-        lock.acquire()
+        make_parent(path)
+        turn = path.open("ab")
     except OSError as error:
         raise NibbleError(
             f"Cannot write to {cache_folder()}: {error.strerror}. Set NIBBLELM_CACHE to a folder "
             "that you can write to."
         ) from None
-    try:
-        shutil.rmtree(work, ignore_errors=True)
-        work.mkdir()
-        yield work
-    finally:
-        shutil.rmtree(work, ignore_errors=True)
-        lock.release()
+    with turn:
+        lock(turn, lambda: notify("Waiting for another nibblelm to finish its export."))
+        with work_folder(beside=path) as work:
+            yield work
 
 
 def _folder(name: str) -> Path:

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from nibblelm.errors import NibbleError
 from nibblelm.host import blaming, native_section
 from nibblelm.text.reasoning import CLOSE, OPEN
+from nibblelm.text.tool_calls import CALL_CLOSE, CALL_OPEN
 
 if TYPE_CHECKING:
     import tokenizers
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 MAX_CONTROL_CHARACTERS = 256
 
 _PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare

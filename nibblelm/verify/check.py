@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from nibblelm.artifact.acceptance import MEMBER, AcceptanceTest, Probe
-from nibblelm.artifact.reader import Artifact, damaged
+from nibblelm.artifact.archive import damaged
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
 from nibblelm.runtime.threads import choose_threads

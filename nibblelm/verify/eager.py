@@ -2,11 +2,9 @@
 
 import math
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
-from importlib.metadata import version
 from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +12,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from nibblelm.artifact.manifest import (
-    FORMAT_VERSION,
-    CacheLayer,
     Manifest,
     ProgramInfo,
     StoredMatrix,
@@ -26,8 +22,8 @@ from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models import decoder
 from nibblelm.models.device import choose_device, memory_of
 from nibblelm.models.in_memory import InMemoryWeights
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Layer, Linear
+from nibblelm.models.mixers.mixer import Run
+from nibblelm.models.weights import Linear
 from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.model import Model
 from nibblelm.runtime.programs.program import Step
@@ -35,14 +31,6 @@ from nibblelm.runtime.threads import choose_threads
 from nibblelm.text.tokenizer import open_tokenizer
 
 DEFAULT_CONTEXT = 8192  # unless the model's is shorter
-
-
-class _Run(NamedTuple):
-    """One sequence's consecutive tokens in a step."""
-
-    rows: slice  # of the step's tokens
-    start: int  # the position of the first
-    slots: Tensor  # where the cache holds each position, from 0 to the last of them
 
 
 class EagerProgram:
@@ -57,7 +45,9 @@ class EagerProgram:
         torch.set_num_threads(threads)
         self._weights = weights
         self._device = weights.device
-        self._slot_shape = (spec.n_layers, 2, spec.n_kv_heads, spec.head_dim)  # keys and values
+        (layer,) = {block.mixer.cache for block in spec.blocks if block.mixer.cache}
+        self._layers = {block: number for number, block in enumerate(spec.cached_blocks)}
+        self._slot_shape = (len(self._layers), 2, layer.kv_heads, layer.head_dim)  # k and v
         self.kernels = f"PyTorch on {weights.device}"
         self.threads = threads
         self.page_bytes = 4 * self.page_tokens * torch.Size(self._slot_shape).numel()
@@ -76,33 +66,30 @@ class EagerProgram:
 
     @torch.no_grad()
     def step(self, step: Step) -> NDArray[np.float32]:
-        weights, attention = self._weights, partial(self._attention, self._runs(step))
+        weights, spans = self._weights, self._spans(step)
         x = decoder.embed(weights, torch.tensor([step.tokens]))
-        for layer in weights.layers:
-            x = decoder.layer_forward(x, layer, weights.spec, decoder.float_linear, attention)
+        for block in weights.spec.blocks:
+            remember = partial(self._remember, self._layers.get(block))
+            runs = [Run(rows, start, partial(remember, slots)) for rows, start, slots in spans]
+            x = decoder.block_forward(x, block, weights.block(block), weights.spec, runs=runs)
         x = decoder.head_inputs(weights, x[0, torch.tensor(step.logit_rows, dtype=torch.int64)])
         return decoder.float_linear(x, Linear(decoder.head_matrix(weights))).cpu().numpy()
 
-    def _runs(self, step: Step) -> list[_Run]:
-        runs = []
+    def _spans(self, step: Step) -> list[tuple[slice, int, Tensor]]:
+        """Each sequence's rows, its first position, and the slots of all its positions so far."""
+        spans = []
         for sequence, group in groupby(range(len(step.tokens)), step.sequences.__getitem__):
             rows = list(group)
             start, pages = step.positions[rows[0]], torch.tensor(step.page_tables[sequence])
             slots = (pages[:, None] * self.page_tokens + torch.arange(self.page_tokens)).flatten()
             slots = slots[: start + len(rows)].to(self._device)
-            runs.append(_Run(slice(rows[0], rows[-1] + 1), start, slots))
-        return runs
+            spans.append((slice(rows[0], rows[-1] + 1), start, slots))
+        return spans
 
-    def _attention(
-        self, runs: list[_Run], qkv: Tensor, layer: Layer[Tensor], spec: ModelSpec
-    ) -> Tensor:
-        cache, mixed = self._cache[:, layer.index], []  # [slots, 2, kv_heads, head_dim]
-        for rows, start, slots in runs:
-            q, k, v = decoder.attention_heads(qkv[:, rows], layer, spec, start)
-            cache[slots[start:]] = torch.cat([k, v]).permute(2, 0, 1, 3)
-            k, v = cache[slots].permute(1, 2, 0, 3).chunk(2)
-            mixed.append(decoder.attend(q, k, v, layer, spec))
-        return torch.cat(mixed, dim=1)
+    def _remember(self, layer: int | None, slots: Tensor, *new: Tensor) -> tuple[Tensor, ...]:
+        cache = self._cache[:, layer]  # [slots, 2, kv_heads, head_dim]
+        cache[slots[-new[0].shape[2] :]] = torch.cat(new).permute(2, 0, 1, 3)
+        return cache[slots].permute(1, 2, 0, 3).chunk(2)
 
 
 def load_eager(
@@ -136,21 +123,13 @@ def _describe(checkpoint: Checkpoint, sha256: str) -> Manifest:
         for name, (rows, columns) in spec.matrix_shapes().items()
     )
     size = sum(matrix.bytes for matrix in matrices)
-    return Manifest(
-        format_version=FORMAT_VERSION,
+    return checkpoint.describe(
+        min(spec.context, DEFAULT_CONTEXT),
         features=(),
-        exported_by=f"nibblelm {version('nibblelm')}",
-        model=checkpoint.name,
-        adapter=checkpoint.adapter,
         backend="eager",
         program=ProgramInfo(size, sha256, EagerProgram.max_step_tokens),
-        spec=asdict(spec),
-        vocab_size=spec.vocab_size,
         max_context=spec.context,
-        default_context=min(spec.context, DEFAULT_CONTEXT),
-        cache=(CacheLayer("attention", spec.n_kv_heads, spec.head_dim),) * spec.n_layers,
         recipe={},
         activations="fp32",
         matrices=matrices,
-        text=checkpoint.text,
     )

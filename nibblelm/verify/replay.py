@@ -11,6 +11,7 @@ from nibblelm.artifact.acceptance import Predictions, Probe, is_looping
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.model import Model
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Program, Step
 from nibblelm.text.tokenizer import open_tokenizer
 from nibblelm.verify.divergence import log_softmax
@@ -66,7 +67,7 @@ class Replayer:
         longest = max(len(probe.simulation.ids) for probe in probes)
         context = min(longest + SAMPLE_TOKENS, manifest.max_context)
         self._tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-        self._program = _WatchedProgram(artifact.load_program(threads, verify=False))
+        self._program = _WatchedProgram(load_program(artifact, threads, verify=False))
         self.model = Model(manifest, self._program, self._tokenizer, threads, context)
 
     def replay(self, probe: Probe) -> ProbeResult:

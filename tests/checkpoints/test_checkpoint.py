@@ -78,7 +78,8 @@ def test_config_is_refused_by_name_before_the_weights_are_needed(folder, fields,
 def test_bad_tensor_is_named(folder, name, tensor):
     edit_tensors(folder, {name: tensor})
     with pytest.raises(NibbleError, match=name):
-        load(folder).layer(1)
+        checkpoint = load(folder)
+        list(map(checkpoint.block, checkpoint.spec.layer(1)))
 
 
 def test_stored_head_is_tied_only_if_it_equals_the_table(folder):
@@ -140,7 +141,12 @@ def test_bos_is_set_exactly_when_transformers_adds_it(folder, template, flag):
 def test_stories_shape(tmp_path):
     checkpoint = load(make_llama2c_checkpoint(tmp_path, **STORIES_15M))
     spec, text = checkpoint.spec, checkpoint.text
-    assert (spec.dim, spec.hidden_dim, spec.vocab_size, spec.context) == (288, 768, 32000, 256)
+    assert (spec.dim, spec.describe()["hidden_dim"], spec.vocab_size, spec.context) == (
+        288,
+        768,
+        32000,
+        256,
+    )
     assert spec.tied
     assert (text.tokenizer, text.bos_id, text.stop_ids) == ("sentencepiece", 1, (2, 1))
 

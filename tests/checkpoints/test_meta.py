@@ -130,7 +130,8 @@ def test_what_params_leave_unsaid(dim, n_layers, fields, factor, context):
     sizes |= {} if dim == 4096 else {"n_heads": 32}
     params = parse_params(sizes, fields, {"dim": dim, "n_layers": n_layers}, where="params")
     spec = params.config({}, "params").spec()
-    assert (spec.rope_scaling and spec.rope_scaling.factor, spec.context) == (factor, context)
+    scaling = spec.describe()["rope_scaling"]
+    assert (scaling and scaling["factor"], spec.context) == (factor, context)
 
 
 @pytest.mark.parametrize(

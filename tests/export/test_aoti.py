@@ -26,6 +26,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
 from nibblelm.quant.recipe import Recipe, Scheme, parse_recipe
 from nibblelm.runtime.programs import aoti
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Step
 from nibblelm.verify.check import check_artifact
 from tests.tiny import make_hf_model
@@ -168,7 +169,7 @@ def test_each_model_has_its_own_kernels_and_leaves_no_files(pt2, tmp_path, monke
     ],
 )
 def test_a_bad_step_is_an_error_that_the_program_survives(pt2, change, message):
-    program = Artifact.open(pt2).load_program(1)
+    program = load_program(Artifact.open(pt2), 1)
     program.allocate_cache(1)
     step = Step([3], [0], [0], [[0]], [0])
     expected = program.step(step).copy()

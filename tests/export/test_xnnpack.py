@@ -13,6 +13,9 @@ from nibblelm.export import export_model, pipeline
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.export.xnnpack.graph import Graph
 from nibblelm.export.xnnpack.program import Program
+from nibblelm.quant.codecs import (
+    INTEGER_CODECS,
+)
 from nibblelm.quant.matrix import QuantizedMatrix
 from nibblelm.quant.simulation import simulated_logits
 from tests.stock_runner import run_stock
@@ -122,7 +125,9 @@ def test_equal_codes_with_other_scales_have_another_key(bits, tmp_path):
     node = graph.read(x)
     for scale in (1, 2, 2):
         scales = torch.full((32, 1), scale, dtype=torch.bfloat16)
-        node = graph.linear(node, QuantizedMatrix(torch.eye(32).char(), scales, bits, 32))
+        node = graph.linear(
+            node, QuantizedMatrix(torch.eye(32).char(), scales, INTEGER_CODECS[bits], 32)
+        )
     graph.run({(y := program.variable(1, 32)): node})
     program.write(tmp_path / "m.pte", [x], y, {})
     stored = deserialize_pte_binary((tmp_path / "m.pte").read_bytes()).named_data

@@ -55,8 +55,9 @@ def test_sharded_bf16(tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     checkpoint = open_checkpoint(ModelSource(str(tmp_path)))
-    assert checkpoint.dtype == checkpoint.layer(1).qkv.weight.dtype == torch.bfloat16
-    assert checkpoint.layer(1).ffn_norm.dtype == torch.float32
+    attention, mlp = map(checkpoint.block, checkpoint.spec.layer(1))
+    assert checkpoint.dtype == attention.linears["qkv"].weight.dtype == torch.bfloat16
+    assert mlp.norm.dtype == torch.float32
     assert_matches_transformers(tmp_path, random_tokens(64))
 
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from nibblelm.artifact.reader import MEMBER_FOLDER, PACKAGE_MEMBER_FOLDER, Artifact
+from nibblelm.artifact.archive import MEMBER_FOLDER, PACKAGE_MEMBER_FOLDER
+from nibblelm.artifact.reader import Artifact
 from tests.mutation.fields import find_fields
 from tests.mutation.templates import FRAGMENTS, RUNAWAYS
 

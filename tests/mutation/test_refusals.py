@@ -9,7 +9,7 @@ import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 import nibblelm
-from nibblelm.artifact.reader import MEMBER_FOLDER
+from nibblelm.artifact.archive import MEMBER_FOLDER
 from nibblelm.text import sandbox
 from nibblelm.text.template import ChatTemplate
 from nibblelm.text.tokenizer import open_tokenizer

@@ -8,9 +8,14 @@ import torch
 
 from nibblelm import _native
 from nibblelm.export.fused import operators
-from nibblelm.export.fused.packing import ENCODINGS, into_panels, pack, unpack
+from nibblelm.export.fused.packing import into_panels, pack, unpack
+from nibblelm.quant.codecs import (
+    CODECS,
+    FLOAT_CODECS,
+    INT4,
+    INTEGER_CODECS,
+)
 from nibblelm.quant.matrix import QuantizedMatrix
-from nibblelm.quant.plan import FLOAT_DTYPES
 
 every_kernel = pytest.mark.parametrize("kernels", _native.supported_kernels())
 
@@ -25,8 +30,8 @@ def ints(values):
 
 
 def random_matrix(rng, encoding, rows, columns):
-    if encoding in FLOAT_DTYPES:
-        return torch.randn(rows, columns).to(FLOAT_DTYPES[encoding])
+    if encoding in FLOAT_CODECS:
+        return torch.randn(rows, columns).to(FLOAT_CODECS[encoding].dtype)
     blocks = -(-columns // 32)
     groups = rng.choice([n for n in range(1, blocks + 1) if blocks % n == 0])
     bits = int(encoding[3:])
@@ -34,7 +39,7 @@ def random_matrix(rng, encoding, rows, columns):
         -(2 ** (bits - 1)), 2 ** (bits - 1), (rows, blocks * 32), dtype=torch.int8
     )
     scales = (torch.randn(rows, groups) / 2 ** (bits - 2)).half()
-    return QuantizedMatrix(codes, scales, bits, columns)
+    return QuantizedMatrix(codes, scales, INTEGER_CODECS[bits], columns)
 
 
 def linear_call(seed, encoding, tokens=None):
@@ -84,7 +89,7 @@ class Sequences:
         return [(s, position) for s, qkv in enumerate(self.qkv) for position in range(len(qkv))]
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS])
 @pytest.mark.parametrize("swiglu", [False, True])
 def test_unpacking_undoes_packing(encoding, swiglu):
     matrix = random_matrix(random.Random(0), encoding, 42, 70)
@@ -99,14 +104,14 @@ def test_int4_bytes_lie_where_the_format_says():
     codes[35, 41], codes[35, 45] = 7, -7
     scales = torch.zeros(40, 2, dtype=torch.float16)
     scales[35, 1] = 1.0
-    panel = pack(QuantizedMatrix(codes, scales, 4, 64)).panels[1]
+    panel = pack(QuantizedMatrix(codes, scales, INT4, 64)).panels[1]
     group, row = panel[576:], 3
     assert group[2 * row : 2 * row + 2].tolist() == [0x00, 0x3C]
     assert group[64 + 128 + 4 * row : 64 + 128 + 4 * row + 4].tolist() == [0, 0x1F, 0, 0]
 
 
 @every_kernel
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS])
 def test_linear_matches_its_definition(kernels, encoding):
     for seed in range(40):
         call = linear_call(seed, encoding)
@@ -114,7 +119,7 @@ def test_linear_matches_its_definition(kernels, encoding):
         assert actual.shape == expected.shape
         if len(expected):
             # A norm's last bit may flip the rounding of an activation.
-            tolerance = 1e-5 if call[6] is None or encoding in FLOAT_DTYPES else 5e-3
+            tolerance = 1e-5 if call[6] is None or encoding in FLOAT_CODECS else 5e-3
             assert (actual - expected).abs().max() <= tolerance * expected.abs().max(), seed
 
 
@@ -122,7 +127,7 @@ def test_linear_matches_its_definition(kernels, encoding):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_extreme_codes_do_not_saturate(kernels, bits):
     codes = torch.tensor([[2 ** (bits - 1) - 1], [-(2 ** (bits - 1))]], dtype=torch.int8)
-    packed = pack(QuantizedMatrix(codes.repeat(1, 32), torch.ones(2, 1), bits, 32))
+    packed = pack(QuantizedMatrix(codes.repeat(1, 32), torch.ones(2, 1), INTEGER_CODECS[bits], 32))
     x = torch.tensor([[127.0], [-127.0], [0.0]]).repeat(1, 32)
     call = [x, 2, False, packed.panels, packed.encoding, 32, None, 0.0, None, None]
     assert torch.equal(native("linear_v1", call, kernels), 32 * x[:, :1] * codes.T)
@@ -138,7 +143,7 @@ def test_a_broken_activation_is_not_rounded_away(kernels, poison):
 
 
 @every_kernel
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS])
 def test_a_linear_row_is_the_same_in_any_batch(kernels, encoding):
     for seed in range(4):
         x, *middle, residual = linear_call(seed, encoding, tokens=17)
@@ -149,7 +154,7 @@ def test_a_linear_row_is_the_same_in_any_batch(kernels, encoding):
             assert torch.equal(native("linear_v1", call, kernels, threads=1), together[rows])
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS])
 def test_embedding_matches_its_definition(encoding):
     for seed, width in enumerate([5, 32, 100, 288]):
         packed = pack(random_matrix(random.Random(seed), encoding, 70, width))

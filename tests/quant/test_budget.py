@@ -6,7 +6,12 @@ from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models.decoder import decoder_logits
 from nibblelm.progress import silent
 from nibblelm.quant.budget import spend
-from nibblelm.quant.matrix import ScaleRule
+from nibblelm.quant.codecs import (
+    FP32,
+    INT4,
+    INT8,
+    ScaleRule,
+)
 from nibblelm.quant.plan import Format, plan_formats
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
@@ -21,7 +26,9 @@ def test_bytes_go_to_the_greatest_loss_for_each_byte(tiny_checkpoint):
     losses = dict.fromkeys(plan, 0.0) | {"embedding": 2.0, "layers.1.out": 1.0}
 
     def widened(spare_bytes):
-        return {name for name, f in spend(spare_bytes, plan, spec, losses).items() if f.bits == 8}
+        return {
+            name for name, f in spend(spare_bytes, plan, spec, losses).items() if f.codec == INT8
+        }
 
     assert widened(64 * 64 // 2 - 1) == set()
     assert widened(64 * 64 // 2) == {"layers.1.out"}
@@ -36,7 +43,7 @@ def test_estimated_losses_follow_the_kl_of_rounding_each_matrix_alone(tiny_check
     estimates = estimate_losses(weights, tokens, silent)
 
     def measure(name):
-        plan = dict.fromkeys(estimates, Format("fp32")) | {name: Format("int4", 32)}
+        plan = dict.fromkeys(estimates, Format(FP32)) | {name: Format(INT4, 32)}
         rounded = RoundedWeights(weights, plan, ScaleRule(torch.float16, signed=True))
         logits = simulated_logits(rounded, tokens, lambda x: x)
         return float((exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean())

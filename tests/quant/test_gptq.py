@@ -2,8 +2,11 @@ import pytest
 import torch
 
 from nibblelm import NibbleError
+from nibblelm.quant.codecs import (
+    INT4,
+    ScaleRule,
+)
 from nibblelm.quant.gptq import factor, hessian, round_with_feedback
-from nibblelm.quant.matrix import ScaleRule
 from nibblelm.quant.rounding import round_matrix
 
 SIGNED, POSITIVE = ScaleRule(torch.float16, signed=True), ScaleRule(torch.bfloat16, signed=False)
@@ -40,8 +43,8 @@ def test_outputs_on_unseen_inputs_are_far_closer_than_by_nearest(rule, columns, 
     def error(matrix):
         return (unseen @ (matrix.dequantize() - weight).T).square().mean()
 
-    matrix = round_with_feedback(weight, hessian(seen), group_size, rule)
-    assert error(matrix) < 0.5 * error(round_matrix(weight, 4, group_size, rule))
+    matrix = round_with_feedback(weight, hessian(seen), INT4, group_size, rule)
+    assert error(matrix) < 0.5 * error(round_matrix(weight, INT4, group_size, rule))
     assert matrix.codes.min() >= -8 and matrix.codes.max() <= 7
     assert not matrix.codes[:, columns:].any()
     assert matrix.scales.dtype == rule.dtype and matrix.group_size == group_size
@@ -51,7 +54,7 @@ def test_outputs_on_unseen_inputs_are_far_closer_than_by_nearest(rule, columns, 
 def test_zero_rows_and_inputs_that_never_fire_give_zeros_and_no_nan():
     weight = torch.randn(4, 64)
     weight[1] = 0
-    rounded = round_with_feedback(weight, torch.zeros(64, 64), 32, SIGNED).dequantize()
+    rounded = round_with_feedback(weight, torch.zeros(64, 64), INT4, 32, SIGNED).dequantize()
     assert not rounded[1].any()
     assert (rounded - weight).norm() < 0.1 * weight.norm()
 
@@ -61,4 +64,4 @@ def test_inputs_that_overflow_are_refused(value):
     x = torch.randn(100, 64)
     x[3, 5] = value
     with pytest.raises(NibbleError, match="activations overflow"):
-        round_with_feedback(torch.randn(4, 64), hessian(x), 32, SIGNED)
+        round_with_feedback(torch.randn(4, 64), hessian(x), INT4, 32, SIGNED)

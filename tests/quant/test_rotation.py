@@ -18,4 +18,5 @@ def test_rotation_changes_the_weights_but_not_the_logits(tmp_path, tied):
     expected = decoder_logits(checkpoint, tokens)
     error = (decoder_logits(rotated, tokens) - expected).norm() / expected.norm()
     assert error < (5e-3 if tied else 1e-4)  # a tied table's basis is stored in fp16
-    assert not torch.allclose(rotated.layer(0).down.weight, checkpoint.layer(0).down.weight)
+    mlps = (weights.block(checkpoint.spec.blocks[1]) for weights in (rotated, checkpoint))
+    assert not torch.allclose(*(mlp.linears["down"].weight for mlp in mlps))

@@ -16,7 +16,11 @@ from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.quant import rounding
 from nibblelm.quant.activations import round_activations
-from nibblelm.quant.matrix import ScaleRule
+from nibblelm.quant.codecs import (
+    INT4,
+    INTEGER_CODECS,
+    ScaleRule,
+)
 from nibblelm.quant.plan import plan_formats
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.quant.rounding import RoundedWeights, round_matrix
@@ -40,7 +44,7 @@ def test_a8w4dq_is_at_least_as_close_as_torchao(rule, group):
         weight_dtype=torch.int4, weight_granularity=PerGroup(group)
     )
     quantize_(theirs, config)
-    ours = round_activations(x) @ round_matrix(weight, 4, group, rule).dequantize().T
+    ours = round_activations(x) @ round_matrix(weight, INT4, group, rule).dequantize().T
     assert ours.dist(x @ weight.T) <= theirs(x).dist(x @ weight.T)
 
 
@@ -50,7 +54,7 @@ def test_embedding_is_at_least_as_close_as_torchao(rule):
     theirs = nn.Sequential(nn.Embedding.from_pretrained(table.clone()))
     config = IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
     quantize_(theirs, config, lambda module, _: isinstance(module, nn.Embedding))
-    ours = round_matrix(table, 4, 32, rule).dequantize()
+    ours = round_matrix(table, INT4, 32, rule).dequantize()
     assert ours.dist(table) <= theirs(torch.arange(128)).dist(table)
 
 
@@ -59,18 +63,20 @@ def test_embedding_is_at_least_as_close_as_torchao(rule):
 def test_padding_zero_rows_and_chunks(monkeypatch, rule, bits, tolerance):
     weight = noise(50, 100)
     weight[3], weight[4] = 0, 1e-40
-    matrix = round_matrix(weight, bits, 32, rule)
+    matrix = round_matrix(weight, INTEGER_CODECS[bits], 32, rule)
     assert matrix.codes.shape == (50, 128)
     assert not matrix.codes[:, 100:].any() and not matrix.codes[3:5].any()
     assert matrix.dequantize().dist(weight) < tolerance * weight.norm()
     assert rule.signed or matrix.scales.min() >= torch.finfo(rule.dtype).smallest_normal
     monkeypatch.setattr(rounding, "CHUNK_WEIGHTS", 7 * 128)
-    assert torch.equal(round_matrix(weight, bits, 32, rule).dequantize(), matrix.dequantize())
+    assert torch.equal(
+        round_matrix(weight, INTEGER_CODECS[bits], 32, rule).dequantize(), matrix.dequantize()
+    )
 
 
 def test_signed_scale_maps_the_largest_weight_to_minus_eight():
     weight = noise(500, 32)
-    codes = round_matrix(weight, 4, 32, SIGNED).codes
+    codes = round_matrix(weight, INT4, 32, SIGNED).codes
     assert (codes.gather(1, weight.abs().argmax(1, keepdim=True)) == -8).all()
     assert codes.max() == 7
 
@@ -78,7 +84,9 @@ def test_signed_scale_maps_the_largest_weight_to_minus_eight():
 @pytest.mark.parametrize("bits", [4, 8])
 def test_bf16_and_its_fp32_copy_give_the_same_codes(bits):
     weight = noise(64, 96).bfloat16()
-    narrow, wide = (round_matrix(w, bits, 32, SIGNED) for w in (weight, weight.float()))
+    narrow, wide = (
+        round_matrix(w, INTEGER_CODECS[bits], 32, SIGNED) for w in (weight, weight.float())
+    )
     assert torch.equal(narrow.codes, wide.codes) and torch.equal(narrow.scales, wide.scales)
 
 
@@ -91,8 +99,9 @@ def rounded(folder, recipe, on_read):
 
 @pytest.mark.parametrize("recipe", ["int4", "int8", "none"])
 def test_fp16_overflow_names_the_matrix(tmp_path, recipe):
+    weights = rounded(tmp_path, recipe, lambda tensor: tensor * 1e9)
     with pytest.raises(NibbleError, match=r"layers\.1\.qkv.*overflow"):
-        rounded(tmp_path, recipe, lambda tensor: tensor * 1e9).layer(1)
+        weights.block(weights.spec.layer(1)[0])
 
 
 def test_layers_are_loaded_and_released_one_at_a_time(tmp_path):
@@ -104,6 +113,6 @@ def test_layers_are_loaded_and_released_one_at_a_time(tmp_path):
 
     weights = rounded(tmp_path, "int4", watch)
     assert not loaded
-    weights.layer(0)
+    list(map(weights.block, weights.spec.layer(0)))
     assert len(loaded) == 9
     assert all(tensor() is None for tensor in loaded)

@@ -10,6 +10,7 @@ import nibblelm
 from nibblelm import NibbleError
 from nibblelm.artifact.reader import Artifact
 from nibblelm.runtime.model import responder_of
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.text.tokenizer import open_tokenizer
 
 
@@ -91,7 +92,7 @@ def test_every_result_is_that_of_a_solo_run_on_a_cold_cache(tiny_artifact, model
     abandoned = [(random_job(rng, prefixes), rng.randrange(5)) for _ in range(12)]
 
     threads = 1 + seed % 3
-    program = artifact.load_program(threads)
+    program = load_program(artifact, threads)
     program.max_step_tokens = rng.choice([1, 7, 33, 256])
     tokenizer = open_tokenizer("huggingface", artifact.read("tokenizer"))
     cache_tokens = rng.choice([160, 320, 4096])

@@ -4,6 +4,7 @@ import pytest
 import nibblelm
 from nibblelm.artifact.reader import Artifact
 from nibblelm.cli import main
+from nibblelm.runtime.programs.loading import load_program
 
 TOKENS = [7 * index % 200 + 5 for index in range(100)]
 
@@ -15,7 +16,9 @@ def test_int8_is_smaller_and_close(tiny_float_artifact):
     assert 0 < np.linalg.norm(int8.logits(TOKENS) - expected) < 0.05 * np.linalg.norm(expected)
 
     artifact = Artifact.open(tiny_float_artifact)
-    assert artifact.load_program(1, "int8").page_bytes < 0.65 * artifact.load_program(1).page_bytes
+    assert (
+        load_program(artifact, 1, "int8").page_bytes < 0.65 * load_program(artifact, 1).page_bytes
+    )
 
 
 def test_a_prefix_that_ends_inside_an_int8_page_is_reused_exactly(tiny_artifact):

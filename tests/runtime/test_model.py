@@ -15,6 +15,7 @@ from nibblelm.runtime.engine.loop import Engine
 from nibblelm.runtime.engine.requests import Scoring
 from nibblelm.runtime.model import responder_of
 from nibblelm.runtime.profile import measuring
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.text.tokenizer import open_tokenizer
 from tests.runtime.fakes import FakeProgram
 
@@ -137,7 +138,7 @@ def test_logits_are_bit_identical_however_they_are_computed(model, tiny_artifact
     tokens, others = np.random.default_rng(0).integers(vocab_size, size=(2, 100)).tolist()
     expected = model.logits(tokens)
 
-    program = Artifact.open(tiny_artifact).load_program(threads)
+    program = load_program(Artifact.open(tiny_artifact), threads)
     program.max_step_tokens = chunk
     engine = Engine(program, 512)
     for start in (0, 32, 45, 99):
@@ -200,7 +201,7 @@ def test_a_prompt_may_open_the_reasoning(model):
 
 
 def test_the_cache_keeps_within_its_size(tiny_artifact):
-    page_mb = Artifact.open(tiny_artifact).load_program(1).page_bytes / 1e6
+    page_mb = load_program(Artifact.open(tiny_artifact), 1).page_bytes / 1e6
     model = nibblelm.load(tiny_artifact, cache_size=3.5 * page_mb)
     assert model.context == 96
     first, second = [5] * 80, [6] * 80

@@ -116,7 +116,9 @@ def test_the_driver_outlives_a_failure(faked, fault):
     model, _ = faked(lambda tokens: fault() if tokens[0] == 13 else np.arange(384))
 
     async def answer(driver, token):
-        with driver.running([responder_of(model).make_reply([token], {"max_new_tokens": 3})]) as job:
+        with driver.running(
+            [responder_of(model).make_reply([token], {"max_new_tokens": 3})]
+        ) as job:
             return await finish(job)
 
     with Driver(model) as driver:

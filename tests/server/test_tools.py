@@ -8,7 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from benchmarks.server import serving
 from nibblelm.server.schemas import ChatRequest, parse
-from nibblelm.server.tools import CallReader, call_grammar
+from nibblelm.server.tools import call_grammar
+from nibblelm.text.tool_calls import CallReader
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -147,6 +148,6 @@ def test_calls_are_read_however_the_text_is_cut(text, content, arguments):
         reader = CallReader({"weather"})
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         found = [item for piece in pieces for item in reader.push(piece)] + [reader.flush()]
-        calls = [json.loads(it.function.arguments) for it in found if not isinstance(it, str)]
+        calls = [json.loads(it.arguments) for it in found if not isinstance(it, str)]
         said = "".join(it for it in found if isinstance(it, str))
         assert (said, calls) == (text if content is None else content, arguments)

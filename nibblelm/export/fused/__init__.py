@@ -8,10 +8,12 @@ from executorch.exir.passes import MemoryPlanningPass
 
 from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
 from nibblelm.export.fused.graph import MAX_STEP_TOKENS, FusedDecoder, operator_features, trace
+from nibblelm.export.fused.lowerings import LOWERINGS
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.activations import round_activations
-from nibblelm.quant.matrix import Matrix, ScaleRule
+from nibblelm.quant.codecs import ScaleRule
+from nibblelm.quant.matrix import Matrix
 from nibblelm.quant.plan import ANY_FORMAT
 
 _LAYER_BYTES = 6_000  # an upper bound on a layer's instructions and padding
@@ -34,9 +36,10 @@ def write_program(
     return WrittenProgram(features, MAX_STEP_TOKENS, decoder.matrix_bytes())
 
 
-FUSED = Backend(
+FUSED: Backend = Backend(
     name="fused",
     scales=ScaleRule(torch.float16, signed=True),
+    mixers=LOWERINGS,
     storage=ANY_FORMAT,
     activations="int8 per 32 inputs",
     round_activations=round_activations,

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from nibblelm.export import operators as ops
-from nibblelm.export.fused.packing import PackedMatrix, into_panels, pack
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Layer, Linear, Weights
+from nibblelm.export.fused import operators as ops
+from nibblelm.export.fused.lowerings import LOWERINGS, FusedLinear, Panels, StepInputs
+from nibblelm.export.fused.packing import pack
+from nibblelm.models.mixers.attention import Attention
+from nibblelm.models.weights import Linear, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
 
@@ -18,74 +19,14 @@ _MAX_PAGES = 1 << 22
 _MAX_PAGE_BYTES = 1 << 30
 
 
-class Panels(nn.Module):
-    panels: Tensor
-
-    def __init__(self, packed: PackedMatrix) -> None:
-        super().__init__()
-        self.register_buffer("panels", packed.panels)
-        self.encoding, self.group_size = packed.encoding, packed.group_size
-
-    @property
-    def arguments(self) -> tuple[Tensor, int, int]:
-        return self.panels, self.encoding, self.group_size
-
-
-class FusedLinear(nn.Module):
-    """RMSNorm, the product and the bias, then SwiGLU or the residual."""
-
-    gain: Tensor | None
-    bias: Tensor | None
-
-    def __init__(
-        self,
-        linear: Linear[Matrix],
-        outputs: int,
-        *,
-        gain: Tensor | None = None,
-        eps: float = 0.0,
-        swiglu: bool = False,
-    ) -> None:
-        super().__init__()
-        self.outputs, self.eps, self.swiglu = outputs, eps, swiglu
-        self.weight = Panels(pack(linear.weight, swiglu=swiglu))
-        bias = linear.bias
-        if bias is not None:
-            bias = into_panels(bias[:, None], swiglu=swiglu).flatten()
-        self.register_buffer("bias", bias)
-        self.register_buffer("gain", gain)
-
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight = self.weight.arguments
-        return ops.linear_v1(
-            x, self.outputs, self.swiglu, *weight, self.gain, self.eps, self.bias, residual
-        )
-
-
-class FusedLayer(nn.Module):
-    q_gain: Tensor | None
-    k_gain: Tensor | None
-
-    def __init__(self, spec: ModelSpec, layer: Layer[Matrix]) -> None:
-        super().__init__()
-        qkv_width, eps = (spec.n_heads + 2 * spec.n_kv_heads) * spec.head_dim, spec.norm_eps
-        self.qkv = FusedLinear(layer.qkv, qkv_width, gain=layer.attention_norm, eps=eps)
-        self.register_buffer("q_gain", layer.q_norm)
-        self.register_buffer("k_gain", layer.k_norm)
-        self.out = FusedLinear(layer.out, spec.dim)
-        self.gate_up = FusedLinear(
-            layer.gate_up, spec.hidden_dim, gain=layer.ffn_norm, eps=eps, swiglu=True
-        )
-        self.down = FusedLinear(layer.down, spec.dim)
-
-
 class FusedDecoder(nn.Module):
-    frequencies: Tensor
-
     def __init__(self, weights: Weights[Matrix], progress: Progress) -> None:
         super().__init__()
         self.spec = spec = weights.spec
-        self.register_buffer("frequencies", spec.rope_frequencies())
+        attentions = spec.mixers(Attention).values()
+        self.ropes = list(dict.fromkeys((it.rope, it.head_dim) for it in attentions if it.rope))
+        for number, (rope, head_dim) in enumerate(self.ropes):
+            self.register_buffer(f"frequencies_{number}", rope.frequencies(head_dim))
 
         # The tables come first, since packing one takes more memory than any layer does.
         head, basis = weights.head(), weights.table_basis()
@@ -102,19 +43,18 @@ class FusedDecoder(nn.Module):
         del head, table
         self.table = None if spec.tied else Panels(pack(weights.embedding()))
 
-        self.layers = nn.ModuleList(
-            FusedLayer(spec, weights.layer(index))
-            for index in progress(spec.n_layers, "Packing layers")
+        self.blocks = nn.ModuleList(
+            LOWERINGS[type(block.mixer)](spec, block, weights.block(block))
+            for block in spec.walk(progress, "Packing layers")
         )
 
     def matrix_bytes(self) -> dict[str, int]:
         """What each matrix takes, by the names that manifests use."""
-        names = {"table": "embedding", "head.weight": "embedding" if self.spec.tied else "head"}
-        return {
-            names.get(name, name.removesuffix(".weight")): module.panels.numel()
-            for name, module in self.named_modules()
-            if isinstance(module, Panels)
-        }
+        matrices = {"embedding": self.table or self.head.weight, "head": self.head.weight}
+        for block, module in zip(self.spec.blocks, self.blocks, strict=True):
+            for name in block.mixer.linears(self.spec.dim):
+                matrices[block.name_of(name)] = getattr(module, name).weight
+        return {name: matrix.panels.numel() for name, matrix in matrices.items()}
 
     def forward(
         self,
@@ -125,42 +65,25 @@ class FusedDecoder(nn.Module):
         logit_rows: Tensor,  # [rows]
         cache: Tensor,  # [pages, layers, bytes]
     ) -> Tensor:
-        spec = self.spec
-        heads = (spec.n_heads, spec.n_kv_heads, spec.head_dim, spec.attention_scale)
-        table = self.table or self.head.weight
-
+        spec, table = self.spec, self.table or self.head.weight
         x = ops.embedding_v1(
             spec.vocab_size, spec.dim, tokens, *table.arguments, spec.embedding_scale
         )
         if self.to_stream is not None:
             x = self.to_stream(x)
-        rope = ops.rope_v1(positions, self.frequencies)
-        for index, layer in enumerate(self.layers):
-            assert isinstance(layer, FusedLayer)
-            mixed = ops.attention_v1(
-                *heads,
-                layer.qkv(x),
-                rope if spec.has_rope(index) else None,
-                cache,
-                index,
-                page_table,
-                sequences,
-                positions,
-                spec.window_of(index) or 0,
-                layer.q_gain,
-                layer.k_gain,
-                spec.norm_eps,
-            )
-            if index == spec.n_layers - 1:  # the cache is complete, so other rows are done with
-                x, mixed = ops.select_rows_v1(x, logit_rows), ops.select_rows_v1(mixed, logit_rows)
-            x = layer.out(mixed, residual=x)
-            x = layer.down(layer.gate_up(x), residual=x)
+        angles = {
+            rope: ops.rope_v1(positions, self.get_buffer(f"frequencies_{number}"))
+            for number, rope in enumerate(self.ropes)
+        }
+        step = StepInputs(cache, page_table, sequences, positions, logit_rows, angles)
+        for block in self.blocks:
+            x = block(x, step)
         logits: Tensor = self.head(x if self.to_head is None else self.to_head(x))
         return logits
 
 
 def trace(decoder: FusedDecoder) -> ExportedProgram:
-    layers = decoder.spec.n_layers
+    layers = len(decoder.spec.cached_blocks)
     tokens = {0: Dim("tokens", max=MAX_STEP_TOKENS)}
     shapes = {
         "tokens": tokens,

@@ -4,15 +4,16 @@ import torch
 
 from nibblelm.export.backend import Backend
 from nibblelm.export.xnnpack.app import app_files
-from nibblelm.export.xnnpack.decoder import overhead_bytes, write_program
+from nibblelm.export.xnnpack.decoder import LOWERINGS, overhead_bytes, write_program
 from nibblelm.quant.activations import round_per_token
-from nibblelm.quant.matrix import ScaleRule
+from nibblelm.quant.codecs import BF16, INT8, ScaleRule
 from nibblelm.quant.plan import Storage
 
 XNNPACK = Backend(
     name="xnnpack",
     scales=ScaleRule(torch.bfloat16, signed=False),
-    storage=Storage(int8_linear_groups=False, bf16=False, shared_table=False),
+    mixers=LOWERINGS,
+    storage=Storage(without_groups=(INT8,), lacking=(BF16,), shared_table=False),
     activations="asymmetric int8 per token",
     round_activations=round_per_token,
     default_context=2048,

@@ -3,59 +3,75 @@
 import torch
 from torch import Tensor
 
-from nibblelm.export.xnnpack.graph import Node
-from nibblelm.export.xnnpack.layers import linear, rms_norm
+from nibblelm.export.xnnpack.graph import Graph, Node
+from nibblelm.export.xnnpack.layers import Step, linear, rms_norm
 from nibblelm.export.xnnpack.program import TOKENS, Program, Value
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Layer
+from nibblelm.models.mixers.attention import Attention
+from nibblelm.models.spec import Block, ModelSpec
+from nibblelm.models.weights import BlockWeights
 from nibblelm.quant.matrix import Matrix
 
 
-class Attention:
+class AttentionLowering:
     """Serves every layer in turn, with the same buffers. Heads are [1, tokens, heads, head_dim]."""
 
-    def __init__(self, program: Program, spec: ModelSpec, tokens: Value, position: Value) -> None:
-        self._program, self._spec = program, spec
-        self._start = program.integer("aten::_local_scalar_dense", position)
-        count = program.integer("aten::sym_size.int", tokens, 1)
+    def __init__(self, step: Step) -> None:
+        program, self._spec = step.program, step.spec
+        self._program = program
+        self._start = program.integer("aten::_local_scalar_dense", step.position)
+        count = program.integer("aten::sym_size.int", step.tokens, 1)
         end = program.integer("executorch_prim::add.Scalar", self._start, count)
-        self._rope = Rope(program, spec.rope_frequencies(), self._start, end)
-        self._q, self._k, self._v, self._mixed = (
-            program.variable(1, TOKENS, heads, spec.head_dim)
-            for heads in (spec.n_heads, spec.n_kv_heads, spec.n_kv_heads, spec.n_heads)
-        )
+        mixers = step.spec.mixers(Attention).values()
+        self._ropes = {
+            (rope, size): RopeRows(program, rope.frequencies(size), self._start, end)
+            for rope, size in dict.fromkeys((it.rope, it.head_dim) for it in mixers if it.rope)
+        }
+        self._buffers = {
+            (q, kv, size): [program.variable(1, TOKENS, heads, size) for heads in (q, kv, kv, q)]
+            for q, kv, size in dict.fromkeys((it.heads, it.kv_heads, it.head_dim) for it in mixers)
+        }
         self._unused = program.variable(1)
+        # A delegate may not write the tensor that it reads, so the residual stream alternates.
+        self._streams = [program.variable(1, TOKENS, step.spec.dim) for _ in range(2)]
 
-    def project(self, x: Node, layer: Layer[Matrix]) -> dict[Value, Node]:
-        """What the graph of `x` must fill before `attend` runs."""
-        spec = self._spec
-        x = rms_norm(x, layer.attention_norm, spec.norm_eps)
+    def __call__(self, x: Node, block: Block[Attention], own: BlockWeights[Matrix]) -> Node:
+        """Ends the graph of `x`, and returns the stream in the next."""
+        mixer, cached = block.mixer, self._spec.cached_blocks
+        q, k, v, mixed = self._buffers[mixer.heads, mixer.kv_heads, mixer.head_dim]
+        results = dict(zip((q, k, v), self._project(x, mixer, own), strict=True))
+        if (stream := x.graph.source(x)) is None:
+            stream = self._streams[cached.index(block) % 2]
+            results[stream] = x
+        x.graph.run(results)
+
+        mask, dropout, is_causal = None, 0.0, True
+        self._program.call(
+            "llama::custom_sdpa.out",
+            *(q, self._cached(k), self._cached(v), self._start),
+            *(mask, dropout, is_causal, mixer.scale),
+            out=mixed,
+        )
+        if block == cached[-1]:  # the cache is complete, so other rows are done with
+            stream, mixed = self._last_row(stream), self._last_row(mixed)
+        graph = Graph(self._program)
+        heads = graph.read(mixed).reshape(*mixed.shape[:2], mixer.heads * mixer.head_dim)
+        return graph.read(stream) + linear(heads, own.linears["out"])
+
+    def _project(self, x: Node, mixer: Attention, own: BlockWeights[Matrix]) -> list[Node]:
+        x, size = rms_norm(x, own.norm, self._spec.norm_eps), mixer.head_dim
 
         def heads(first: int, count: int) -> Node:
-            rows = slice(first * spec.head_dim, (first + count) * spec.head_dim)
-            return linear(x, layer.qkv, rows).reshape(1, TOKENS, count, spec.head_dim)
+            rows = slice(first * size, (first + count) * size)
+            return linear(x, own.linears["qkv"], rows).reshape(1, TOKENS, count, size)
 
-        qk = heads(0, spec.n_heads + spec.n_kv_heads)
-        if layer.q_norm is not None and layer.k_norm is not None:
-            gains = [layer.q_norm] * spec.n_heads + [layer.k_norm] * spec.n_kv_heads
-            qk = rms_norm(qk, torch.stack(gains), spec.norm_eps)
-        if spec.has_rope(layer.index):
-            qk = self._rope.turn(qk)
-        return {
-            self._q: qk.narrow(2, 0, spec.n_heads),
-            self._k: qk.narrow(2, spec.n_heads, spec.n_kv_heads),
-            self._v: heads(spec.n_heads + spec.n_kv_heads, spec.n_kv_heads),
-        }
-
-    def attend(self) -> Value:
-        keys, values = self._cached(self._k), self._cached(self._v)
-        mask, dropout, is_causal = None, 0.0, True
-        return self._program.call(
-            "llama::custom_sdpa.out",
-            *(self._q, keys, values, self._start),
-            *(mask, dropout, is_causal, self._spec.attention_scale),
-            out=self._mixed,
-        )
+        qk = heads(0, mixer.heads + mixer.kv_heads)
+        if mixer.qk_norm_eps:
+            gains = [own.gains["q_norm"]] * mixer.heads + [own.gains["k_norm"]] * mixer.kv_heads
+            qk = rms_norm(qk, torch.stack(gains), mixer.qk_norm_eps)
+        if mixer.rope:
+            qk = self._ropes[mixer.rope, size].rotate(qk)
+        q, k = qk.narrow(2, 0, mixer.heads), qk.narrow(2, mixer.heads, mixer.kv_heads)
+        return [q, k, heads(mixer.heads + mixer.kv_heads, mixer.kv_heads)]
 
     def _cached(self, new: Value) -> Value:
         program = self._program
@@ -63,8 +79,20 @@ class Attention:
         program.call("llama::update_cache.out", new, cache, self._start, out=self._unused)
         return cache
 
+    def _last_row(self, x: Value) -> Value:
+        out = self._program.variable(1, 1, *x.shape[2:])
+        return self._program.call("aten::slice_copy.Tensor_out", x, 1, -1, None, 1, out=out)
 
-class Rope:
+
+def constant_bytes(spec: ModelSpec, context: int) -> int:
+    """Of the RoPE tables, and of the gains that are repeated for each head."""
+    mixers = spec.mixers(Attention).values()
+    tables = sum(size for _, size in {(it.rope, it.head_dim) for it in mixers if it.rope})
+    gains = sum((it.heads + it.kv_heads) * it.head_dim for it in mixers if it.qk_norm_eps)
+    return 4 * (2 * context * tables + gains)
+
+
+class RopeRows:
     """The rows of two tables for the positions from `start` to `end`, looked up once a call."""
 
     def __init__(self, program: Program, frequencies: Tensor, start: Value, end: Value) -> None:
@@ -78,7 +106,7 @@ class Rope:
         self._cos = rows(angles.cos(), angles.cos())
         self._sin = rows(-angles.sin(), angles.sin())
 
-    def turn(self, heads: Node) -> Node:
+    def rotate(self, heads: Node) -> Node:
         half = heads.shape[3] // 2
         swapped = heads.narrow(3, half, half).join(heads.narrow(3, 0, half))
         return heads * heads.graph.read(self._cos) + swapped * heads.graph.read(self._sin)

@@ -1,5 +1,6 @@
 """The decoder as a program, in which one delegate spans from each attention to the next."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -7,17 +8,24 @@ from executorch.exir.scalar_type import ScalarType
 from torch import Tensor
 
 from nibblelm.export.backend import ProgramSettings, WrittenProgram
-from nibblelm.export.xnnpack.attention import Attention
-from nibblelm.export.xnnpack.graph import Graph, Node, nibbles
-from nibblelm.export.xnnpack.layers import feed_forward, linear, rms_norm
+from nibblelm.export.xnnpack.attention import AttentionLowering, constant_bytes
+from nibblelm.export.xnnpack.encodings import ENCODINGS, packed_codes
+from nibblelm.export.xnnpack.graph import Graph, Node
+from nibblelm.export.xnnpack.layers import MLPLowering, Step, rms_norm
 from nibblelm.export.xnnpack.program import TOKENS, Program, Value
 from nibblelm.models.decoder import head_matrix
+from nibblelm.models.mixers.attention import Attention
+from nibblelm.models.mixers.gated_mlp import GatedMLP
+from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
-from nibblelm.quant.rounding import CODE_RANGES
 
+LOWERINGS: dict[type[Mixer], Callable[[Step], Callable[..., Node]]] = {
+    Attention: AttentionLowering,
+    GatedMLP: MLPLowering,
+}
 _LAYER_BYTES = 16_000  # an upper bound on a layer's graph, instructions and padding
 
 
@@ -28,9 +36,8 @@ def write_program(
     program = Program(max_tokens=settings.context)
     tokens = program.variable(1, TOKENS, dtype=torch.int64)
     position = program.variable(1, dtype=torch.int64)
-    attention = Attention(program, spec, tokens, position)
-    # A delegate may not write the tensor that it reads, so the residual stream alternates.
-    streams = [program.variable(1, TOKENS, spec.dim) for _ in range(2)]
+    kinds = dict.fromkeys(type(block.mixer) for block in spec.blocks)
+    lowerings = {kind: LOWERINGS[kind](Step(program, spec, tokens, position)) for kind in kinds}
 
     rows, table_bytes = _look_up(program, weights.embedding(), tokens)
     sizes = {"embedding": table_bytes}
@@ -41,25 +48,13 @@ def write_program(
     if basis is not None:
         x = graph.linear(x, basis.to_stream)
 
-    for index in progress(spec.n_layers, "Writing layers"):
-        layer = weights.layer(index)
-        results = attention.project(x, layer)
-        if (stream := graph.source(x)) is None:
-            stream = streams[index % 2]
-            results[stream] = x
-        graph.run(results)
-        mixed = attention.attend()
-        if index == spec.n_layers - 1:  # the cache is complete, so other rows are done with
-            stream, mixed = _last_row(program, stream), _last_row(program, mixed)
-        graph = Graph(program)
-        heads = graph.read(mixed).reshape(*mixed.shape[:2], spec.n_heads * spec.head_dim)
-        x = graph.read(stream) + linear(heads, layer.out)
-        x = x + feed_forward(x, layer, spec)
-        for name, part in layer.linears().items():
-            sizes[f"layers.{index}.{name}"] = _linear_bytes(part.weight)
+    for block in spec.walk(progress, "Writing layers"):
+        own = weights.block(block)
+        x = lowerings[type(block.mixer)](x, block, own)
+        sizes |= {block.name_of(name): _linear_bytes(it.weight) for name, it in own.linears.items()}
 
     logits = program.variable(1, spec.vocab_size)
-    graph.run({logits: _head(x.reshape(1, spec.dim), weights)})
+    x.graph.run({logits: _head(x.reshape(1, spec.dim), weights)})
     name = "embedding" if spec.tied else "head"
     sizes[name] = sizes.get(name, 0) + _linear_bytes(head_matrix(weights))
 
@@ -69,9 +64,7 @@ def write_program(
 
 
 def overhead_bytes(spec: ModelSpec, context: int) -> int:
-    rope_tables = 2 * context * spec.head_dim * 4
-    head_gains = spec.qk_norm * spec.n_layers * (spec.n_heads + spec.n_kv_heads) * spec.head_dim * 4
-    return rope_tables + head_gains + (spec.n_layers + 1) * _LAYER_BYTES
+    return constant_bytes(spec, context) + (spec.n_layers + 1) * _LAYER_BYTES
 
 
 def _look_up(program: Program, table: Matrix, tokens: Value) -> tuple[Value, int]:
@@ -81,21 +74,14 @@ def _look_up(program: Program, table: Matrix, tokens: Value) -> tuple[Value, int
         arguments = (program.constant(table), tokens, -1, False, False)
         return program.call("aten::embedding.out", *arguments, out=out), table.nbytes
 
-    kind, codes = "byte", table.codes
-    if table.bits == 4:  # in the opposite order to XNNPACK's
-        kind, codes = "4bit", nibbles(high=codes[:, 0::2], low=codes[:, 1::2])
+    codes = packed_codes(table, first_is_low=False)  # the opposite of XNNPACK's order
     rows = program.call(
-        f"quantized_decomposed::embedding_{kind}.dtype_out",
+        f"quantized_decomposed::{ENCODINGS[table.codec].lookup}.dtype_out",
         *(program.constant(codes), program.constant(table.scales), None),
-        *(*CODE_RANGES[table.bits], tokens, int(ScalarType.FLOAT)),
+        *(table.codec.lowest, table.codec.highest, tokens, int(ScalarType.FLOAT)),
         out=program.variable(1, TOKENS, table.codes.shape[1]),
     )
     return rows, codes.nbytes + table.scales.nbytes
-
-
-def _last_row(program: Program, x: Value) -> Value:
-    out = program.variable(1, 1, *x.shape[2:])
-    return program.call("aten::slice_copy.Tensor_out", x, 1, -1, None, 1, out=out)
 
 
 def _head(x: Node, weights: Weights[Matrix]) -> Node:
@@ -124,10 +110,11 @@ def _runner_facts(spec: ModelSpec, settings: ProgramSettings) -> dict[str, list[
 def _linear_bytes(weight: Matrix) -> int:
     if isinstance(weight, Tensor):
         return weight.nbytes
-    scale_bytes = 2 if weight.bits == 4 else 4
-    return weight.codes.numel() * weight.bits // 8 + weight.scales.numel() * scale_bytes
+    scale_bytes = ENCODINGS[weight.codec].scale_type.itemsize
+    return weight.codes.numel() * weight.codec.bits // 8 + weight.scales.numel() * scale_bytes
 
 
 def _workspace_bytes(spec: ModelSpec, tokens: int) -> int:
-    """About what XNNPACK holds at once in a feed-forward block. All delegates share it."""
-    return tokens * (3 * spec.hidden_dim + 2 * spec.dim) * 4
+    """About what XNNPACK holds at once in its widest block. All delegates share it."""
+    blocks = (block.mixer.linears(spec.dim).values() for block in spec.blocks)
+    return 4 * tokens * max(sum(it.rows + it.columns for it in linears) for linears in blocks)

@@ -12,6 +12,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 )
 from torch import Tensor
 
+from nibblelm.export.xnnpack.encodings import ENCODINGS, packed_codes
 from nibblelm.export.xnnpack.program import TOKENS, Program, Shape, Value
 from nibblelm.quant.matrix import Matrix
 
@@ -153,19 +154,11 @@ class Graph:
     def _matrix(self, weight: Matrix) -> Node:
         if isinstance(weight, Tensor):
             return self._constant(weight)
-        shape, count = tuple(weight.codes.shape), weight.scales.numel()
-        if weight.bits == 8:
-            assert count == shape[0]
-            scales = self._store(weight.scales.float())
-            quantization = xnn.PerChannelQuant([], 0, scales, count)
-            return self._define(shape, "qcint8", self._store(weight.codes, scales), quantization)
-        assert weight.scales.dtype == torch.bfloat16  # other bytes would load, and give garbage
-        scales = self._store(weight.scales)
-        quantization = xnn.PerChannelGroupQuant(
-            [], 0, weight.group_size, scale_buffer_idx=scales, num_scales=count
-        )
-        codes = nibbles(low=weight.codes[:, 0::2], high=weight.codes[:, 1::2])
-        return self._define(shape, "qbint4", self._store(codes, scales), quantization)
+        encoding = ENCODINGS[weight.codec]
+        scales = self._store(weight.scales.to(encoding.scale_type))
+        codes = self._store(packed_codes(weight, first_is_low=True), scales)
+        quantization = encoding.quantization(weight, scales)
+        return self._define(tuple(weight.codes.shape), encoding.datatype, codes, quantization)
 
     def _constant(self, tensor: Tensor) -> Node:
         return self._define(tuple(tensor.shape), _FLOATS[tensor.dtype], self._store(tensor))
@@ -193,11 +186,6 @@ class Graph:
         tensor.external_id, tensor.flags = len(self._arguments), flag
         self._arguments.append(value)
         ids.append(node.id)
-
-
-def nibbles(*, low: Tensor, high: Tensor) -> Tensor:
-    """Two 4-bit codes to a byte, each stored plus 8."""
-    return (low + 8).view(torch.uint8) | (high + 8).view(torch.uint8) << 4
 
 
 def _with(shape: Shape, axis: int, size: int) -> Shape:

@@ -1,12 +1,26 @@
 """The parts of a layer that XNNPACK computes. Activations are [1, tokens, width]."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from nibblelm.export.xnnpack.graph import Node
-from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Layer, Linear
+from nibblelm.export.xnnpack.program import Program, Value
+from nibblelm.models.mixers.gated_mlp import GatedMLP
+from nibblelm.models.spec import Block, ModelSpec
+from nibblelm.models.weights import BlockWeights, Linear
 from nibblelm.quant.matrix import Matrix, select_rows
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a lowering is made from. It then takes each of its blocks, and the stream before it."""
+
+    program: Program
+    spec: ModelSpec
+    tokens: Value
+    position: Value
 
 
 def linear(x: Node, linear: Linear[Matrix], rows: slice = slice(None)) -> Node:
@@ -20,8 +34,12 @@ def rms_norm(x: Node, gain: Tensor, eps: float) -> Node:
     return x if (gain == 1).all() else x * gain  # calibration folds gains into the linears
 
 
-def feed_forward(x: Node, layer: Layer[Matrix], spec: ModelSpec) -> Node:
-    x = rms_norm(x, layer.ffn_norm, spec.norm_eps)
-    gate = linear(x, layer.gate_up, slice(spec.hidden_dim))
-    up = linear(x, layer.gate_up, slice(spec.hidden_dim, None))
-    return linear(gate * gate.sigmoid() * up, layer.down)
+@dataclass(frozen=True)
+class MLPLowering:
+    step: Step
+
+    def __call__(self, x: Node, block: Block[GatedMLP], own: BlockWeights[Matrix]) -> Node:
+        normed, width = rms_norm(x, own.norm, self.step.spec.norm_eps), block.mixer.width
+        gate = linear(normed, own.linears["gate_up"], slice(width))
+        up = linear(normed, own.linears["gate_up"], slice(width, None))
+        return x + linear(gate * gate.sigmoid() * up, own.linears["down"])

@@ -10,6 +10,7 @@ from nibblelm.runtime.engine.loop import Engine
 from nibblelm.runtime.engine.requests import Generation
 from nibblelm.runtime.engine.sampler import Sampler
 from nibblelm.runtime.engine.speculation import Drafter
+from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Program
 from nibblelm.text.tokenizer import open_tokenizer
 
@@ -138,7 +139,7 @@ def _load_drafter(draft: Artifact, target: Artifact, threads: int, room: Capacit
             "Use a smaller model of the same family, or --speculate."
         )
     return ModelDrafter(
-        Engine(draft.load_program(threads), room.cache_tokens),
+        Engine(load_program(draft, threads), room.cache_tokens),
         context=min(ours.max_context, room.context),
         vocab_size=min(ours.vocab_size, theirs.vocab_size),
         cost=ours.weight_bytes / theirs.weight_bytes,

@@ -1,7 +1,5 @@
 """Running an AOTInductor .pt2. It is the only part of the runtime that needs PyTorch."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import os
@@ -12,29 +10,20 @@ import zipfile
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
+from nibblelm.artifact.archive import ZIP_ERRORS, blaming_file, damaged
 from nibblelm.artifact.manifest import PackageInfo, Platform
-from nibblelm.artifact.reader import (
-    ZIP_ERRORS,
-    Artifact,
-    blaming_file,
-    calling_kernels,
-    damaged,
-    may_hold_code,
-)
+from nibblelm.artifact.reader import Artifact, may_hold_code
 from nibblelm.artifact.rebuild import rebuild_command
 from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra
 from nibblelm.files import work_folder
 from nibblelm.host import blaming
-from nibblelm.runtime.programs.fused import reserve
+from nibblelm.runtime.programs.native import calling_kernels, reserve
 from nibblelm.runtime.programs.program import Step
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 
 class AotiProgram:

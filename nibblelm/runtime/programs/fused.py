@@ -1,23 +1,17 @@
 """Running a `fused` .pte on buffers that the runtime owns."""
 
-from __future__ import annotations
-
 import math
-import mmap
 import os
-import sys
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nibblelm import _native
-from nibblelm.artifact.reader import Artifact, calling_kernels, damaged
+from nibblelm.artifact.archive import damaged
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.native import calling_kernels, reserve
 from nibblelm.runtime.programs.program import Step
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike, NDArray
 
 
 class FusedProgram:
@@ -85,18 +79,3 @@ class FusedProgram:
                 "changed. Load it again. To replace a file that is in use, rename another over it."
             )
         return was_touched
-
-
-def reserve(shape: tuple[int, ...], dtype: DTypeLike, huge_pages: bool = False) -> NDArray[Any]:
-    """An array straight from the system, so that it takes memory only where it is written."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
-        raise NibbleError(
-            f"The system refused to reserve {size / 1e9:,.1f} GB. Ask for a smaller context."
-        ) from None
-    if huge_pages and sys.platform == "linux":
-        with suppress(OSError):  # a kernel may be built without them
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)

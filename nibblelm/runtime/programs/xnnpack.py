@@ -1,20 +1,16 @@
 """Running an `xnnpack` .pte, which holds one sequence and gives only its last token's logits."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nibblelm import _xnnpack
-from nibblelm.artifact.reader import Artifact, calling_kernels, damaged
+from nibblelm.artifact.archive import damaged
+from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.programs.fused import reserve
+from nibblelm.runtime.programs.native import calling_kernels, reserve
 from nibblelm.runtime.programs.program import Step
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 # The file takes a whole context at once, but XNNPACK would keep the working memory for it.
 _STEP_TOKENS = 256

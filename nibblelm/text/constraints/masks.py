@@ -15,7 +15,8 @@ from nibblelm.text.constraints.deep_calls import call_in_thread
 from nibblelm.text.constraints.grammar import source_of, spaced_grammar
 from nibblelm.text.constraints.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
 from nibblelm.text.reasoning import CLOSE, OPEN, Phase
-from nibblelm.text.tokenizer import CALL_CLOSE, CALL_OPEN, Tokenizer
+from nibblelm.text.tokenizer import Tokenizer
+from nibblelm.text.tool_calls import CALL_CLOSE, CALL_OPEN
 
 T = TypeVar("T")
 

@@ -1,0 +1,54 @@
+"""How many bytes a recipe's budget leaves for wider weights."""
+
+import math
+import zlib
+
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.errors import NibbleError
+from nibblelm.export.backend import Backend
+from nibblelm.models.spec import ModelSpec
+from nibblelm.quant.codecs import FP16
+from nibblelm.quant.plan import Format
+from nibblelm.quant.recipe import Recipe
+
+# Upper bounds on what a file holds beside its weights.
+_FIXED_BYTES = 100_000  # the manifest and the standard probes
+_PROBE_BYTES = 30_000
+
+
+def spare_bytes(
+    checkpoint: Checkpoint,
+    recipe: Recipe,
+    plan: dict[str, Format],
+    backend: Backend,
+    context: int,
+    user_probes: int,
+) -> int:
+    spec, shapes = checkpoint.spec, checkpoint.spec.matrix_shapes()
+    planned = sum(backend.storage.cost(spec, name, plan[name], shapes[name]) for name in shapes)
+    if recipe.max_size_mb is None:
+        weights = sum(rows * columns for rows, columns in shapes.values())
+        return max(int((recipe.bits_per_weight or 0) * weights / 8) - planned, 0)
+
+    least = (
+        planned
+        + backend.overhead_bytes(spec, context)
+        + 4 * _gains_and_biases(spec)
+        + (2 * Format(FP16).stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
+        + len(zlib.compress(checkpoint.tokenizer_file))
+        + _FIXED_BYTES
+        + user_probes * _PROBE_BYTES
+    )
+    if least > recipe.max_size_mb * 1e6:
+        raise NibbleError(
+            f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
+            f"{math.ceil(least / 1e4) / 100:,.2f} MB for {checkpoint.name}. "
+            "Raise it, or choose larger groups or a smaller model."
+        )
+    return int(recipe.max_size_mb * 1e6) - least
+
+
+def _gains_and_biases(spec: ModelSpec) -> int:
+    mixers = [block.mixer for block in spec.blocks]
+    biases = (it.rows for mixer in mixers for it in mixer.linears(spec.dim).values() if it.has_bias)
+    return sum(biases) + sum(spec.dim + sum(mixer.gains().values()) for mixer in mixers)

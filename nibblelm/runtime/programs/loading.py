@@ -1,0 +1,45 @@
+"""From an artifact to the program of its back end."""
+
+from nibblelm.artifact.archive import damaged
+from nibblelm.artifact.integrity import Stamp
+from nibblelm.artifact.reader import Artifact
+from nibblelm.errors import NibbleError, OptionError
+from nibblelm.host import native_section
+from nibblelm.runtime.programs.program import Program
+
+
+def load_program(
+    artifact: Artifact, threads: int, kv_cache: str | None = None, verify: bool = True
+) -> Program:
+    """Without `verify`, a `fused` program is not hashed. The others are unsafe if damaged."""
+    path, manifest = artifact.path, artifact.manifest
+    if kv_cache not in (None, "fp16", "int8"):
+        raise OptionError(f"kv_cache must be 'fp16' or 'int8', not {kv_cache!r}.")
+    try:
+        must_verify = verify or manifest.backend != "fused"
+        if must_verify and not artifact.program_file().has_digest(manifest.program.sha256):
+            raise damaged(path, "its program does not match its checksum")
+        with native_section():
+            return _load(artifact, threads, kv_cache)
+    finally:  # the manifest, the tokenizer and the program must all come from one version
+        if Stamp.of(path) != artifact.stamp:
+            raise NibbleError(f"{path} changed while it was being loaded. Try again.")
+
+
+def _load(artifact: Artifact, threads: int, kv_cache: str | None) -> Program:
+    if artifact.manifest.backend == "aoti":
+        from nibblelm.runtime.programs.aoti import AotiProgram
+
+        return AotiProgram(artifact, threads, kv_cache or "fp16")
+    if artifact.manifest.backend == "xnnpack":
+        from nibblelm.runtime.programs.xnnpack import XnnpackProgram
+
+        if kv_cache is not None:
+            raise NibbleError(
+                f"The cache of {artifact.path} is fp32, and part of its program. "
+                f"For an {kv_cache} cache, export with --backend fused."
+            )
+        return XnnpackProgram(artifact, threads)
+    from nibblelm.runtime.programs.fused import FusedProgram
+
+    return FusedProgram(artifact, threads, kv_cache or "fp16")
