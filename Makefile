@@ -73,5 +73,6 @@ $(TOOLS): pyproject.toml | $(BIN)/pip
 
 $(INSTALLED): $(TOOLS) CMakeLists.txt $(NATIVE_SOURCES)
 	@echo "Compiling the kernels, which takes a minute or two."
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[server,export,ray]"
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings build-dir=build/editable \
+		--editable ".[server,export,ray]"
 	@touch $@
