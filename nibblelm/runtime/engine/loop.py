@@ -2,21 +2,27 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nibblelm.errors import NibbleError
 from nibblelm.host import native_section
+from nibblelm.runtime.engine.prefix_cache import CacheScope
 from nibblelm.runtime.engine.requests import Request
-from nibblelm.runtime.engine.scheduler import Scheduler
+from nibblelm.runtime.engine.scheduler import Chunk, Scheduler
 from nibblelm.runtime.engine.speculation import Speculator
 from nibblelm.runtime.programs.program import Program
 
 # Ctrl-C can cut a notification short, so a waiting thread also looks for itself this often.
 _RECHECK_SECONDS = 0.1
+_SAMPLING_SECONDS = 0.1  # for each request in a step, or as long as the forward pass took
 
 
 class Span(NamedTuple):
@@ -146,12 +152,7 @@ class Engine:
                 chunk.sequence.fail(error)
             return
         computed = perf_counter()
-        for request, _, rows in chunks:
-            if rows.start < rows.stop:
-                try:
-                    request.accept(logits[rows])
-                except NibbleError as error:
-                    request.fail(error)
+        chunks = _sample(chunks, logits, max(computed - began, _SAMPLING_SECONDS))
         self.seconds["forward"] += computed - began
         self.seconds["sampling"] += perf_counter() - computed
         if self._speculator:
@@ -163,6 +164,30 @@ class Engine:
         self._mid_update = False
         for watcher in self._watchers:
             watcher(spans)
+
+
+def _sample(
+    chunks: list[Chunk[Request]], logits: NDArray[np.float32], allowance: float
+) -> list[Chunk[Request]]:
+    """Hand out a step's logits, and return the chunks that are done.
+
+    A constraint's mask may be slow, and everyone waits for the step. So once a server's request
+    has used its `allowance` of seconds, the rest of its chunks are left to be planned again.
+    """
+    done, spent = [], defaultdict[CacheScope | None, float](float)
+    for chunk in chunks:
+        request, _, rows = chunk
+        if rows.start < rows.stop:
+            if request.cache_scope and spent[request.cache_scope] > allowance:
+                continue
+            began = perf_counter()
+            try:
+                request.accept(logits[rows])
+            except NibbleError as error:
+                request.fail(error)
+            spent[request.cache_scope] += perf_counter() - began
+        done.append(chunk)
+    return done
 
 
 def _after_fork() -> None:
