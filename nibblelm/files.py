@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TextIO, TypeVar
+from typing import IO, Any, BinaryIO, TextIO, TypeVar
 
 import msgspec
 from platformdirs import user_cache_path
@@ -46,13 +46,13 @@ def read_stream(file: BinaryIO, path: Path | str, max_bytes: int = MAX_TEXT_BYTE
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise not_utf8(path, _line_at(error.object, error.start)) from None
+        raise _not_utf8(path, _line_at(error.object, error.start)) from None
     if "\0" in text:  # UTF-16 without a BOM is valid UTF-8, of other characters
-        raise not_utf8(path, _line_at(content, content.index(0)))
+        raise _not_utf8(path, _line_at(content, content.index(0)))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def not_utf8(path: Path | str, line: int) -> NibbleError:
+def _not_utf8(path: Path | str, line: int) -> NibbleError:
     return NibbleError(f"{path} is not UTF-8 text, at line {line:,}. Save it as UTF-8.")
 
 
@@ -149,21 +149,27 @@ def work_folder(beside: Path | None = None) -> Iterator[Path]:
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(beside or parent)) from None
         with naming_full_disk(beside or parent), (folder / ".new").open("wb") as owner:
-            with suppress(OSError):  # without locks, a file system's folders are never abandoned
-                lock(owner)
-                Path(owner.name).rename(folder / _OWNER)  # so nobody finds it before it is held
+            with suppress(OSError):  # a folder without an owner never counts as abandoned
+                if lock(owner):  # first, so that nobody finds it before it is held
+                    Path(owner.name).rename(folder / _OWNER)
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def lock(file: BinaryIO, if_held: Callable[[], object] = lambda: None) -> None:
-    """Hold the file until it is closed or this process dies. `if_held` comes before any wait."""
+def lock(file: BinaryIO, if_held: Callable[[], object] = lambda: None) -> bool:
+    """Hold the file until it is closed or this process dies. `if_held` comes before any wait.
+
+    Returns False on a file system without locks, as some clusters have.
+    """
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         if_held()
         fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
@@ -177,22 +183,27 @@ def naming_full_disk(name: Path | str) -> Iterator[None]:
         raise
 
 
-def _identity(file: File) -> tuple[int, int] | None:
-    """Of a regular file. Writing to a terminal or a pipe destroys nothing."""
+def regular_status(file: Path | IO[Any]) -> os.stat_result | None:
+    """None unless it is a regular file: for a terminal, a pipe or a stream in memory."""
     try:
         status = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
     except (OSError, ValueError):
         return None
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def _identity(file: File) -> tuple[int, int] | None:
+    status = regular_status(file)  # writing to anything else destroys nothing
+    return status and (status.st_dev, status.st_ino)
 
 
 def _copy_permissions(earlier: Path, draft: Path) -> None:
     with suppress(FileNotFoundError):
         status = earlier.stat()
-        with suppress(PermissionError):  # only root may give a file away
+        with suppress(OSError):  # only root may give a file away, and only to a user it knows
             os.chown(draft, -1, status.st_gid)
             os.chown(draft, status.st_uid, -1)
-        with suppress(PermissionError):  # FAT has no modes
+        with suppress(OSError):  # FAT has no modes
             draft.chmod(stat.S_IMODE(status.st_mode))
 
 

@@ -1,7 +1,6 @@
 """The output of a batch, which is also its checkpoint: its whole lines are the finished rows."""
 
 import codecs
-import fcntl
 import hashlib
 import json
 import os
@@ -9,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NotRequired, TypedDict
 
@@ -18,7 +18,7 @@ from nibblelm.batch.record import Origin, differences, read_record, record_path,
 from nibblelm.batch.rows import Result, Settings
 from nibblelm.batch.source import Source
 from nibblelm.errors import NibbleError
-from nibblelm.files import make_parent, naming_full_disk, parse_json
+from nibblelm.files import lock, make_parent, naming_full_disk, parse_json
 from nibblelm.runtime.model import Model
 
 # JSON leaves these as they are, but a terminal obeys them, or a reader ends a line at them.
@@ -89,10 +89,7 @@ def open_results(path: Path, origin: Origin, overwrite: bool) -> Iterator[Result
     read_record(record)  # so that a refusal leaves no empty output behind
     make_parent(record)
     with naming_full_disk(path), path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise NibbleError(f"Another run is still writing {path}.") from None
+        lock(file, if_held=partial(_refuse_second_run, path))
         results, status = Results(file), os.fstat(file.fileno())
         if status.st_size and not overwrite:
             _check_origin(path, record, origin)
@@ -102,6 +99,10 @@ def open_results(path: Path, origin: Origin, overwrite: bool) -> Iterator[Result
             file.truncate(0)  # first, or a kill could leave old rows under a new record
             write_record(record, origin, status.st_mode)
         yield results
+
+
+def _refuse_second_run(path: Path) -> None:
+    raise NibbleError(f"Another run is still writing {path}.")
 
 
 def _check_origin(path: Path, record: Path, origin: Origin) -> None:

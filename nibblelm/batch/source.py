@@ -2,7 +2,6 @@
 
 import codecs
 import hashlib
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,12 +9,11 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
-from stat import S_ISREG
 from typing import BinaryIO
 
 from nibblelm.batch.layout import HEAD_ROWS, Format, guess_format, other_layout
 from nibblelm.errors import NibbleError
-from nibblelm.files import work_folder
+from nibblelm.files import regular_status, work_folder
 
 MAX_LINE_CHARACTERS = 16_000_000
 _CHUNK_BYTES = 1 << 20
@@ -96,8 +94,5 @@ def _copy_text(file: BinaryIO, copy: Path, name: str) -> str:
 
 def _version(file: BinaryIO) -> tuple[int, int] | None:
     """What a write to a file changes. A pipe has no versions."""
-    try:
-        status = os.fstat(file.fileno())
-    except OSError:  # nor has a stream in memory
-        return None
-    return (status.st_size, status.st_mtime_ns) if S_ISREG(status.st_mode) else None
+    status = regular_status(file)
+    return status and (status.st_size, status.st_mtime_ns)

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli.flags import UsageError
 from nibblelm.cli.output import notify
 from nibblelm.errors import NibbleError
+from nibblelm.store.inputs import local_files
 
 OUTPUTS = ("output", "output_pte_path", "output_aoti_package_path")
 # Any Path among the arguments is read. So are these, where they name a file or a model.
@@ -49,9 +51,6 @@ def with_piped_text(prompt: str | None) -> str | None:
 
 
 def _files_read(args: Namespace) -> Iterator[Path]:
-    from nibblelm.checkpoints.source import ModelSource
-    from nibblelm.store.inputs import local_files
-
     given = {name: value for name, value in vars(args).items() if value and name not in OUTPUTS}
     for name, value in given.items():
         if isinstance(value, Path) or name in (*MODELS, *MAYBE_FILES):

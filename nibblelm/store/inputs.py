@@ -1,12 +1,12 @@
 """The files on this machine that a model stands for, found without torch or the network."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nibblelm.checkpoints.hub_cache import CachedRepository
 from nibblelm.checkpoints.source import HUGGINGFACE_FILES, ModelSource, find_pickles
 from nibblelm.errors import NibbleError
-from nibblelm.store.names import OnHub, locate_model
+from nibblelm.store.names import OnHub, is_artifact, locate_model
 
 
 def local_files(source: ModelSource) -> list[Path]:
@@ -17,13 +17,10 @@ def local_files(source: ModelSource) -> list[Path]:
         files += [file for path in given for file in read_with(path) if file.is_file()]
     with suppress(NibbleError, OSError):
         origin = locate_model(source)
-        if not isinstance(origin, OnHub):
-            return files + checkpoint_files(origin)
-        name = origin.filename
-        for snapshot in CachedRepository(
-            origin.repo_id, source.model_directory
-        ).snapshots.iterdir():
-            files += _present(snapshot, name) if name else checkpoint_files(snapshot)
+        if isinstance(origin, OnHub):
+            files += _downloaded(origin, source.model_directory)
+        elif source.checkpoint_path or (source.model and not is_artifact(source.model)):
+            files += checkpoint_files(origin)
     return files
 
 
@@ -42,6 +39,14 @@ def read_with(given: Path) -> list[Path]:
         return _present(given, *adapter, *HUGGINGFACE_FILES)
     beside = _present(given.parent, *HUGGINGFACE_FILES) if given.name == "tokenizer.json" else []
     return [given, *beside]
+
+
+def _downloaded(origin: OnHub, cache: Path | None) -> Iterator[Path]:
+    from nibblelm.checkpoints.hub_cache import CachedRepository  # the Hub's client is slow to load
+
+    name = origin.filename
+    for snapshot in CachedRepository(origin.repo_id, cache).snapshots.iterdir():
+        yield from _present(snapshot, name) if name else checkpoint_files(snapshot)
 
 
 def _present(folder: Path, *names: str) -> list[Path]:

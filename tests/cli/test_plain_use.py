@@ -1,0 +1,55 @@
+"""What the guards on files must not cost a user who does nothing wrong."""
+
+import errno
+import fcntl
+import os
+import subprocess
+import sys
+
+from nibblelm.batch.results import open_results
+from nibblelm.checkpoints.source import ModelSource
+from nibblelm.files import replacing
+from nibblelm.store.inputs import local_files
+
+
+def failing(code):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    return fail
+
+
+def test_redirected_output_loads_neither_torch_nor_the_hubs_client(tiny_artifact, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "nibblelm", "generate", tiny_artifact]
+    command += ["--prompt", "a", "--max-new-tokens", "1", "--threads", "1"]
+    with (tmp_path / "text").open("w") as text:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=text, stderr=subprocess.PIPE, check=True
+        )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.decode().splitlines()}
+    assert "numpy" in imported
+    assert imported.isdisjoint({"torch", "huggingface_hub"})
+
+
+def test_files_that_only_lie_nearby_are_not_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("config.json", "model.pte"):
+        (tmp_path / name).touch()
+    assert local_files(ModelSource()) == local_files(ModelSource("model.pte")) == []
+    assert [path.name for path in local_files(ModelSource("."))] == ["config.json"]
+
+
+def test_a_batch_runs_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+    with open_results(tmp_path / "results", {}, overwrite=False) as results:
+        results.write({"index": 0})
+    assert (tmp_path / "results").read_text() == '{"index": 0}\n'
+
+
+def test_a_file_whose_owner_a_container_does_not_know_is_rewritten(tmp_path, monkeypatch):
+    path = tmp_path / "file"
+    path.touch(0o600)
+    monkeypatch.setattr(os, "chown", failing(errno.EINVAL))
+    with replacing(path) as draft:
+        draft.write_text("new")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
