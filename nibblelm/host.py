@@ -15,6 +15,7 @@ from nibblelm.errors import NibbleError
 
 _LIBRARIES = {"jinja2", "msgspec", "pyo3_runtime", *sys.stdlib_module_names}
 _EXHAUSTED = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE)
+_NO_THREAD = "can't start new thread"  # Python gives it no type or errno of its own
 
 
 class _Thread(threading.local):
@@ -82,7 +83,8 @@ def blaming(fault: Callable[[str], NibbleError], *kinds: type[BaseException]) ->
     except BaseException as error:
         if isinstance(error, NibbleError) or _is_the_hosts(error):
             raise
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) in _EXHAUSTED:
+        is_exhausted = getattr(error, "errno", None) in _EXHAUSTED or str(error) == _NO_THREAD
+        if is_exhausted or isinstance(error, MemoryError):
             cause = str(error) or "no more memory"
             raise NibbleError(
                 f"The system has run out of memory, threads or open files ({cause}). "
@@ -91,6 +93,11 @@ def blaming(fault: Callable[[str], NibbleError], *kinds: type[BaseException]) ->
         if isinstance(error, kinds) or type(error).__name__ == "PanicException":  # Rust's
             raise fault(str(error)) from error
         raise
+
+
+def explaining_exhaustion() -> AbstractContextManager[None]:
+    """For a block that has no input to blame, but may find no memory or threads."""
+    return blaming(NibbleError)
 
 
 def _is_the_hosts(error: BaseException) -> bool:

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from nibblelm.errors import NibbleError, OptionError
+from nibblelm.host import explaining_exhaustion
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
 from nibblelm.runtime.engine.loop import Span
 from nibblelm.runtime.model import Model, responder_of
@@ -101,7 +102,8 @@ class Driver:
         self._thread = threading.Thread(target=self._run, name="engine")
 
     def __enter__(self) -> "Driver":
-        self._thread.start()
+        with explaining_exhaustion():
+            self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:

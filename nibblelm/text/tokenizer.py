@@ -23,6 +23,7 @@ MAX_CONTROL_CHARACTERS = 256
 
 _PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare
 _SPACE = "\u2581"  # how SentencePiece writes a space
+_REPLY_TAGS = (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes visible bytes as themselves, and the others as the characters from 256 on.
@@ -199,22 +200,22 @@ def open_tokenizer(kind: str, data: bytes) -> Tokenizer:
     return tokenizer
 
 
+def reply_bytes(tokenizer: Tokenizer, token: int) -> bytes:
+    """Some models have control tokens for the tags, and a reply's reader must see them."""
+    tags = (tag.encode() for tag in _REPLY_TAGS if tokenizer.control_ids.get(tag) == token)
+    return tokenizer.token_bytes(token) or next(tags, b"")
+
+
 class Detokenizer:
     """Turns tokens into text one at a time, keeping the bytes of an unfinished character."""
 
     def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
-        self._token_bytes = tokenizer.token_bytes
-        # Some models have control tokens for these, and a reply's reader must see them.
-        self._tags = {
-            tokenizer.control_ids[tag]: tag.encode()
-            for tag in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
-            if tag in tokenizer.control_ids
-        }
+        self._tokenizer = tokenizer
         self._drop_space = starts_text and tokenizer.adds_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        data = self._token_bytes(token) or self._tags.get(token, b"")
+        data = reply_bytes(self._tokenizer, token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

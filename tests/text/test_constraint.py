@@ -332,6 +332,6 @@ def test_the_host_keeps_its_exceptions_and_exits_cleanly(tiny_artifact):
 
 def test_a_lack_of_threads_is_named(compiler, monkeypatch):
     monkeypatch.setattr("nibblelm.text.constraints.masks.STACK_BYTES", 1 << 60)
-    with pytest.raises(NibbleError, match="run out of threads or memory"):
+    with pytest.raises(NibbleError, match="run out of memory, threads"):
         follower(compiler, regex="7")
     assert threading.stack_size() == 0

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TypeVar
 
-from nibblelm.errors import NibbleError
-from nibblelm.host import native_section
+from nibblelm.host import explaining_exhaustion, native_section
 
 T = TypeVar("T")
 
@@ -31,18 +30,11 @@ def call_in_thread(function: Callable[[], T], stack_bytes: int, wait_out: bool =
         finally:
             ended.put(None)
 
-    with native_section(), _stack_size_lock:  # the size is a setting of the process
-        usual = threading.stack_size()
+    with native_section(), _stack_size_lock, explaining_exhaustion():
+        usual = threading.stack_size()  # a setting of the whole process
         try:
             threading.stack_size(stack_bytes)
             _thread.start_new_thread(run, ())
-        except RuntimeError as error:
-            if error.args != ("can't start new thread",):
-                raise
-            raise NibbleError(
-                "A thread cannot be started, since the process has run out of threads or memory. "
-                "Free some, or raise its limits."
-            ) from None
         finally:
             threading.stack_size(usual)
     try:

@@ -8,6 +8,7 @@ This file is also the child's script, so its first imports are only those that t
 import os
 import resource
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 MAX_SECONDS = 2  # of CPU time
@@ -61,7 +62,8 @@ def _compile_from_stdin(llguidance_folder: str, vocab_size: int) -> None:
     ]:
         ceiling = resource.getrlimit(kind)[1]
         value = limit if ceiling == resource.RLIM_INFINITY else min(limit, ceiling)
-        resource.setrlimit(kind, (value, value))
+        with suppress(ValueError, OSError):  # macOS refuses a heap limit below what is mapped
+            resource.setrlimit(kind, (value, value))
     os.write(1, _STARTED)
 
     matcher = library.LLMatcher(tokenizer, grammar, log_level=0)

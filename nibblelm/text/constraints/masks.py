@@ -8,15 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nibblelm.errors import NibbleError, OptionError
-from nibblelm.host import native_section
+from nibblelm.host import blaming, native_section
 from nibblelm.options import Options
 from nibblelm.text.constraints import grammar_trial
 from nibblelm.text.constraints.deep_calls import call_in_thread
 from nibblelm.text.constraints.grammar import source_of, spaced_grammar
 from nibblelm.text.constraints.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
-from nibblelm.text.reasoning import CLOSE, OPEN, Phase
-from nibblelm.text.tokenizer import Tokenizer
-from nibblelm.text.tool_calls import CALL_CLOSE, CALL_OPEN
+from nibblelm.text.reasoning import CLOSE, Phase
+from nibblelm.text.tokenizer import Tokenizer, reply_bytes
 
 T = TypeVar("T")
 
@@ -105,10 +104,7 @@ class ConstraintCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...]) -> None:
         if not stop_ids:
             raise OptionError("This model has no stop token to end a constrained reply with.")
-        pieces = [tokenizer.token_bytes(token) for token in range(vocab_size)]
-        for tag in (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE):  # control tokens that a reply shows
-            if tokenizer.control_ids.get(tag, vocab_size) < vocab_size:
-                pieces[tokenizer.control_ids[tag]] = tag.encode()
+        pieces = [reply_bytes(tokenizer, token) for token in range(vocab_size)]
         self._adds_first_space = tokenizer.adds_first_space
         self._vocabulary = _off_thread(lambda: Vocabulary(pieces, stop_ids))
         self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._vocabulary))
@@ -151,15 +147,11 @@ def _compile(
 
 
 def _off_thread(function: Callable[[], T]) -> T:
-    def explained() -> T:
-        try:
-            return function()
-        except MemoryError:
-            raise NibbleError("There is not enough memory to compile the constraint.") from None
-        except OSError as error:
-            raise NibbleError(
-                f"The process that tries out a constraint cannot be started ({error}). Check that "
-                "the system has memory and processes to spare, and that sys.executable is Python."
-            ) from None
+    return call_in_thread(blaming(_no_trial, OSError)(function), STACK_BYTES)
 
-    return call_in_thread(explained, STACK_BYTES)
+
+def _no_trial(cause: str) -> NibbleError:
+    return NibbleError(
+        f"The process that tries out a constraint cannot be started ({cause}). Check that "
+        "the system has memory and processes to spare, and that sys.executable is Python."
+    )
