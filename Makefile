@@ -3,39 +3,49 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := $(VENV)/.tools
 INSTALLED := $(VENV)/.installed
-GIBBERISH := PATH="$(abspath $(BIN)):$$PATH" ci/gibberish
-README := $(BIN)/python ci/readme
-ARM := $(BIN)/python ci/arm
+
+# Each worker takes whole files, in the order that tests/conftest.py gives them.
+PYTEST := $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+MARKS := not slow
 
 NATIVE_SOURCES := $(shell find native -type f)
 CXX_SOURCES := $(shell find native benchmarks tests -name '*.cpp' -o -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-quick test-full gibberish arm browser lint format
+.PHONY: demo install test test-quick test-full lint pytest gibberish readme arm browser format
 
 demo: $(INSTALLED)
 	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
 	$(BIN)/nibblelm generate smol.pte --prompt "The capital of France is"
 
-test: lint browser
-	$(BIN)/pytest -m "not slow"
-	$(GIBBERISH)
-	$(README)
-	$(ARM)
+install: $(INSTALLED) browser
 
-test-quick: lint
-	$(BIN)/pytest -m "not slow and not real_model"
+# The stages run side by side, each on one thread, and ci/exports.py makes each export once for all.
+STAGES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs
 
-test-full: lint browser
-	$(BIN)/pytest
-	$(GIBBERISH)
-	$(README)
-	$(ARM)
+test: install
+	@$(STAGES) gibberish pytest lint arm readme
+
+test-quick: $(INSTALLED)
+	@$(STAGES) pytest lint MARKS="not slow and not real_model"
+
+test-full: install
+	@$(STAGES) gibberish pytest lint arm readme MARKS=
+
+lint: $(INSTALLED)
+	@ci/stage lint sh -ec '$(BIN)/ruff check .; $(BIN)/ruff format --check .; $(BIN)/mypy; \
+		$(BIN)/lint-imports --no-cache; $(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)'
+
+pytest: $(INSTALLED)
+	@ci/stage pytest $(PYTEST) -m "$(MARKS)"
 
 gibberish: $(INSTALLED)
-	$(GIBBERISH)
+	@PATH="$(abspath $(BIN)):$$PATH" ci/stage gibberish sh -ec 'python ci/exports.py; ci/gibberish --reuse'
+
+readme: $(INSTALLED)
+	@ci/stage readme $(BIN)/python ci/readme
 
 arm: $(INSTALLED)
-	$(ARM)
+	@ci/stage arm $(BIN)/python ci/arm
 
 # For the chat page's tests: the system's Chromium where root can have it, or else Playwright's.
 browser: $(INSTALLED)
@@ -44,13 +54,6 @@ browser: $(INSTALLED)
 		apt-get update -qq && \
 		DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends chromium; \
 	else $(BIN)/playwright install --only-shell chromium; fi
-
-lint: $(INSTALLED)
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
-	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .

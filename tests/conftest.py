@@ -1,13 +1,31 @@
-"""Checkpoints and artifacts that many tests share. Each is made once."""
+"""Checkpoints and artifacts that many tests share. Each is made once, whatever worker asks."""
 
+import hashlib
+import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from ci.exports import SMOL
 
 # A shell starts background jobs with Ctrl-C ignored, which our subprocesses would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The workers fill the cores. A test that is about threads asks for them.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(trylast=True)  # once -m has deselected its tests
+def pytest_collection_modifyitems(items):
+    """Workers take whole files. The long ones go first, so that the workers end together."""
+    weights = dict.fromkeys((item.path for item in items), 0)
+    for item in items:
+        weights[item.path] += 100 * bool(item.get_closest_marker("slow"))
+        weights[item.path] += bool(item.get_closest_marker("real_model"))
+    items.sort(key=lambda item: -weights[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,25 +37,65 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def export(tmp_path_factory):
+def made_once(tmp_path_factory, worker_id):
+    """Returns a folder that `fill` has filled, here or in another worker of this run."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base if worker_id == "master" else base.parent) / "shared"
+
+    def made_once(name, fill):
+        folder = shared / name
+        with FileLock(shared / f"{name}.lock"):
+            if not folder.exists():
+                fill(draft := tmp_path_factory.mktemp("draft"))
+                draft.rename(folder)
+        return folder
+
+    return made_once
+
+
+@pytest.fixture(scope="session")
+def export_afresh(tmp_path_factory):
     """Exports a model, uncalibrated and unchecked unless asked, and returns the file's path."""
 
-    def export(model, **options):
+    def export_afresh(model, folder=None, **options):
         from nibblelm.export import export_model
 
-        name = "model.pt2" if options.get("backend") == "aoti" else "model.pte"
-        path = tmp_path_factory.mktemp("artifact") / name
+        path = (folder or tmp_path_factory.mktemp("artifact")) / file_name(options)
         export_model(model, path, **{"calibrate": "off", "check": False, **options})
         return path
+
+    return export_afresh
+
+
+@pytest.fixture(scope="session")
+def export(export_afresh, made_once, tiny_checkpoint, tmp_path_factory):
+    """As `export_afresh`, but the models that tests share are exported once for each recipe.
+
+    Each caller gets a copy of its own. A test that patches the exporter needs `export_afresh`.
+    """
+
+    def export(model, **options):
+        may_change = any(isinstance(value, Path) for value in options.values())
+        if may_change or model not in (tiny_checkpoint, SMOL):
+            return export_afresh(model, **options)
+        key = hashlib.sha256(repr([model, sorted(options.items())]).encode()).hexdigest()
+        original = made_once(key, lambda folder: export_afresh(model, folder, **options))
+        copy = shutil.copytree(original, tmp_path_factory.mktemp("artifact"), dirs_exist_ok=True)
+        return copy / file_name(options)
 
     return export
 
 
+def file_name(options):
+    return "model.pt2" if options.get("backend") == "aoti" else "model.pte"
+
+
 @pytest.fixture(scope="session")
-def tiny_checkpoint(tmp_path_factory):
+def tiny_checkpoint(made_once):
+    """Copy it before changing it."""
     from tests.tiny import make_hf_model
 
-    return make_hf_model(tmp_path_factory.mktemp("tiny"))
+    return made_once("tiny", make_hf_model)
 
 
 @pytest.fixture(scope="session")

@@ -1,30 +1,24 @@
-"""Builds of our native code under GCC's sanitizers, which are kept in build/ for the next run."""
+"""Builds of our native code under GCC's sanitizers."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-TOOLS = Path(sys.executable).parent
+from tests import cmake
 
 
 def build(source, sanitizers, *targets):
     import nanobind
 
-    folder = Path(__file__).parents[1] / "build" / sanitizers.replace(",", "-")
     settings = {
         "CMAKE_CXX_COMPILER": "g++",
-        "CMAKE_MAKE_PROGRAM": TOOLS / "ninja",
         "CMAKE_BUILD_TYPE": "Debug",  # nanobind strips the names from any other
         "CMAKE_CXX_FLAGS_DEBUG": "",
         "NIBBLELM_SANITIZE": sanitizers,
         "Python_EXECUTABLE": sys.executable,
         "nanobind_DIR": nanobind.cmake_dir(),
     }
-    options = [f"-D{name}={value}" for name, value in settings.items()]
-    subprocess.run([TOOLS / "cmake", "-S", source, "-B", folder, "-GNinja", *options], check=True)
-    subprocess.run([TOOLS / "cmake", "--build", folder, "--target", *targets], check=True)
-    return folder
+    return cmake.build(source, sanitizers.replace(",", "-"), settings, *targets)
 
 
 def address_environment():

@@ -12,11 +12,17 @@ ROOT = Path(__file__).parents[1]
 DOCS = sorted(ROOT.glob("docs/*.md"))
 PAGES = [*sorted(ROOT.glob("*.md")), *DOCS]
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
 
 def read(page):
     return page.read_text(encoding="utf-8")
+
+
+def find(pattern):
+    """Each match with its page. A pattern that matches nothing would leave nothing tested."""
+    texts = {page: read(page).replace("\\\n", "") for page in PAGES}
+    found = [(page, it) for page, text in texts.items() for it in re.findall(pattern, text, re.M)]
+    assert found, f"no page matches {pattern}"
+    return found
 
 
 def anchors(page):
@@ -27,25 +33,26 @@ def anchors(page):
 
 def test_the_readme_lists_every_page():
     table = read(ROOT / "README.md").partition("## Docs")[2]
+    assert DOCS
     assert [page.name for page in DOCS if f"(docs/{page.name})" not in table] == []
 
 
-@each_page
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", read(page)):
+def test_links_lead_somewhere():
+    broken = []
+    for page, (path, anchor) in find(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)"):
         target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
-@each_page
-def test_commands_parse(page):
-    text = read(page).replace("\\\n", "")
-    for line in re.findall(
-        rf"(?:^ *|[$|] |time )nibblelm ((?:{'|'.join(COMMANDS)}) .*)", text, re.M
-    ):
+def test_commands_parse():
+    for page, line in find(rf"(?:^ *|[$|] |time )nibblelm ((?:{'|'.join(COMMANDS)}) .*)"):
         argv = shlex.split(line.partition(" | ")[0], comments=True)
-        build_parser(argv).parse_args(argv)
+        try:
+            build_parser(argv).parse_args(argv)
+        except SystemExit:
+            pytest.fail(f"{page.name}: nibblelm {line}")
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -54,4 +61,5 @@ def test_every_flag_is_documented(command):
     documented = set(re.findall(r"--[a-z-]+", " ".join(map(read, pages))))
     parser = build_parser([command])._subparsers._group_actions[0].choices[command]
     flags = {flag for action in parser._actions[1:] for flag in action.option_strings}  # not --help
+    assert flags
     assert flags - documented == set()

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import nibblelm
+from ci.exports import SMOL, exported
 from nibblelm.artifact.reader import Artifact
 from nibblelm.chat.conversation import Conversation
 from nibblelm.chat.transcript import Transcript, Turn
 from nibblelm.errors import PromptTooLongError
 from nibblelm.runtime.model import responder_of
 from nibblelm.text.tokenizer import open_tokenizer
-from tests.conftest import SMOL
 from tests.runtime.fakes import FakeProgram
 from tests.tiny import CHATML, WORDS
 
@@ -155,13 +155,13 @@ def test_the_defaults_are_the_models_own_to_the_end_of_the_context(model):
 
 
 @pytest.mark.real_model
-def test_smollm2_recalls_a_word_as_the_float_model_does(export):
+def test_smollm2_recalls_a_word_as_the_float_model_does():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     # Even in float, a model this small answers some other wordings with an apology.
     told, asked = "Remember the word berryjuice.", "What was the word?"
     # Uncalibrated int4 gets the word wrong, and calibrating takes minutes.
-    model = nibblelm.load(export(SMOL, quantize="int8"))
+    model = nibblelm.load(exported("int8"))
     chat = Conversation(model, temperature=0, max_new_tokens=24)
     first, second = chat.answer(told), chat.answer(asked)
     assert "berryjuice" in second.text.lower()

@@ -62,24 +62,23 @@ def test_a_missing_tool_is_installed_by_root_and_named_to_others(arm, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_broken_neon_kernel_fails(tiny_artifact, tmp_path):
+def test_a_broken_neon_kernel_fails(tmp_path):
     for folder in ("ci", "native", "nibblelm", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for file in ("CMakeLists.txt", "pyproject.toml"):
         shutil.copy(ROOT / file, tmp_path)
-    shutil.copy(tiny_artifact, tmp_path / "tiny.pte")
 
     kernel = tmp_path / "native/kernels/tiles/neon.cpp"
     sound = kernel.read_text()
     assert "vmlal_s8(" in sound
     kernel.write_text(sound.replace("vmlal_s8(", "vmlsl_s8("))  # subtracts where it should add
 
-    options = ["--artifacts", tmp_path, "--downloads", ROOT / "build/aarch64", "--cpu=cortex-a53"]
-    command = [sys.executable, tmp_path / "ci/arm", "tiny", *options]
+    options = ["--tiny-only", "--downloads", ROOT / "build/aarch64", "--cpu=cortex-a53"]
+    command = [sys.executable, tmp_path / "ci/arm", *options]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
     print(done.stdout)
     assert done.returncode == 1
     assert "kernel test: FAILED" in done.stdout
     if "cortex-a53" in done.stdout:  # natively, Python has the installed kernels, not the copy's
-        assert "tiny.pte: FAILED" in done.stdout
+        assert "tiny default.pte: FAILED" in done.stdout
         assert "from the simulation" in done.stdout

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from ci import exports
+
 SCRIPT = Path(__file__).parents[2] / "ci" / "readme"
 EXPORT = "nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte"
 
@@ -18,8 +20,9 @@ EXPORT = "nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path 
         ("sh", "make demo", 2, "no examples"),
     ],
 )
-def test_it_passes_only_if_the_examples_run(tmp_path, language, code, status, finding):
-    (tmp_path / "default.pte").write_text("exported")
+def test_it_passes_only_if_the_examples_run(tmp_path, monkeypatch, language, code, status, finding):
+    monkeypatch.setattr(exports, "export", lambda _, path: path.write_text("exported"))
+    exports.exported("default", tmp_path)
     (readme := tmp_path / "README.md").write_text(f"```{language}\n{code}\n```\n")
     command = [sys.executable, SCRIPT, readme, "--artifacts", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -71,7 +71,7 @@ def test_a_saved_chat_goes_on_in_another_run(chat, tmp_path):
         (b"/sav x", "not a command"),
         (b"/save", "Usage: /save FILE"),
         (b"/load missing.json", "missing.json: No such file"),
-        (b"/save missing/chat.json", "missing/chat.json: No such file"),
+        (b"/save /dev/null/chat.json", "/dev/null/chat.json: Not a directory"),
         (b"/save a\0b", "NUL character"),
         (b"/load ~\0", "NUL character"),
         (b"caf\xe9", "not valid UTF-8"),

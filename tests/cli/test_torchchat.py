@@ -15,6 +15,7 @@ from nibblelm.checkpoints import download
 from nibblelm.cli import build_parser, torchchat
 from nibblelm.errors import NibbleError
 from nibblelm.quant.recipe import parse_recipe
+from tests.hub import publish, serving_hub
 from tests.tiny import make_llama2c_checkpoint
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "torchchat.md").read_text(encoding="utf-8")
@@ -36,14 +37,19 @@ NEEDLESS = """
 
 
 @pytest.fixture
-def files(tmp_path, monkeypatch):
-    """Work in a folder with one model in all of torchchat's layouts, which is also the Hub."""
+def hub(tmp_path_factory, monkeypatch):
+    with serving_hub(tmp_path_factory.mktemp("hub"), monkeypatch) as server:
+        yield server
+
+
+@pytest.fixture
+def files(hub, tmp_path, monkeypatch):
+    """Work in a folder with one model in all of torchchat's layouts. The Hub has it too."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("NIBBLELM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(download, "hf_hub_download", lambda _, name, **__: str(tmp_path / name))
     monkeypatch.setattr(download, "download_stories_tokenizer", lambda _: Path("tokenizer.model"))
     monkeypatch.setattr("nibblelm.export.calibration_text.SEQUENCES", 4)
     shutil.move(make_llama2c_checkpoint(tmp_path), "stories15M.pt")
+    publish(hub, "karpathy/tinyllamas/stories15M.pt", Path("stories15M.pt"))
     Path("mobile.json").write_text(json.dumps(MOBILE))
     params = {"dim": 64, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "multiple_of": 32}
     Path("params.json").write_text(json.dumps(params | {"norm_eps": 1e-5, "vocab_size": -1}))
@@ -62,9 +68,11 @@ def succeed(cli, *argv):
 
 
 @pytest.mark.real_model
-def test_exporting_an_alias_and_generating(cli, files):
+def test_exporting_an_alias_and_generating(cli, files, hub):
     assert "since 256 does not fit width 64" in succeed(cli, *EXPORT_ALIAS).err
     Path("stories15M.pt").unlink()
+    for folder in (hub.root, hub.downloads):
+        shutil.rmtree(folder)
     assert "First token" in succeed(cli, *GENERATE_PTE).err
     others = "--seed 0 --num-samples 2 --device fast --hf-token none --model-directory . --json"
     samples = succeed(cli, *GENERATE_PTE, *others.split()).out.splitlines()

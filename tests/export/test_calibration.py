@@ -25,8 +25,8 @@ def checkpoint(tiny_checkpoint):
 
 
 @pytest.fixture(scope="module")
-def calibrated(export, tiny_checkpoint):
-    return export(tiny_checkpoint, calibrate="auto", check=True)
+def calibrated(export_afresh, tiny_checkpoint):
+    return export_afresh(tiny_checkpoint, calibrate="auto", check=True)
 
 
 def kl(path, float_path):
@@ -44,8 +44,8 @@ def test_calibration_comes_closer_to_float(calibrated, tiny_artifact, tiny_float
 
 
 @pytest.mark.real_model
-def test_calibration_is_repeatable(export, tiny_checkpoint, calibrated):
-    assert export(tiny_checkpoint, calibrate="auto").read_bytes() == calibrated.read_bytes()
+def test_calibration_is_repeatable(export_afresh, tiny_checkpoint, calibrated):
+    assert export_afresh(tiny_checkpoint, calibrate="auto").read_bytes() == calibrated.read_bytes()
 
 
 @pytest.mark.real_model

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nibblelm
+from ci.exports import SMOL
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
 from nibblelm.verify.check import check_artifact
-from tests.conftest import SMOL
 from tests.tiny import make_hf_model
 
 
@@ -81,8 +81,8 @@ def test_the_shortest_context_holds_a_prompt_and_a_reply(export, tiny_checkpoint
 
 
 @pytest.mark.real_model
-def test_the_same_export_gives_the_same_bytes(export, tiny_checkpoint, tiny_artifact):
-    assert export(tiny_checkpoint).read_bytes() == tiny_artifact.read_bytes()
+def test_the_same_export_gives_the_same_bytes(export_afresh, tiny_checkpoint, tiny_artifact):
+    assert export_afresh(tiny_checkpoint).read_bytes() == tiny_artifact.read_bytes()
 
 
 def test_a_failure_in_a_late_layer_leaves_the_earlier_file(tiny_checkpoint, tmp_path):
@@ -106,12 +106,12 @@ def test_the_real_model_is_wholly_quantized_and_small(smol_artifact):
 
 
 @pytest.mark.real_model
-def test_the_real_model_in_float_says_what_transformers_says(export):
+def test_the_real_model_in_float_says_what_transformers_says(export_afresh):
     prompt = AutoTokenizer.from_pretrained(SMOL)("The capital of France is", return_tensors="pt")
     reference = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     tokens = reference.generate(**prompt, max_new_tokens=40, do_sample=False)[0].tolist()
 
-    model = nibblelm.load(export(SMOL, quantize="none"))
+    model = nibblelm.load(export_afresh(SMOL, quantize="none"))
     done = model.generate("The capital of France is", max_new_tokens=40, temperature=0)
     assert list(done.token_ids) == [token for token in tokens[5:] if token != 2]
     assert np.abs(model.logits(tokens) - reference_logits(SMOL, tokens)).max() < 0.05

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 import nibblelm
+from ci.exports import SMOL, exported
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack.app import app_files
-from tests.conftest import SMOL
 from tests.stock_runner import run_stock
 from tests.tiny import make_llama2c_checkpoint
 
@@ -65,8 +65,8 @@ def test_a_stock_tokenizer_that_disagrees_is_reported(tiny_checkpoint, tmp_path)
 
 
 @pytest.mark.real_model
-def test_the_stock_runner_answers_as_our_runtime_does(export):
-    path = export(SMOL, backend="xnnpack")
+def test_the_stock_runner_answers_as_our_runtime_does():
+    path = exported("xnnpack")
     question = "What is the capital of France?"
     notes = "\n\n".join([TEXTS["prose"], TEXTS["technical"]] * 5)
     messages = [question, f"{notes}\n\nNow a different question. {question}"]

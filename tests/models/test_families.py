@@ -167,16 +167,18 @@ def test_calibration_and_then_more_bits_lower_the_error(
     assert plain > calibrated > quality
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 @pytest.mark.parametrize("backend", PTE_BACKENDS)
 @every_family
-def test_a_calibrated_export_passes_its_check(
+def test_a_calibrated_int4_export_passes_its_check_and_beats_plain_rounding(
     export, folder_of, family, backend, text, held_out, tmp_path
 ):
     folder = folder_of(family)
-    logits = artifact_logits(export(folder, calibrate=text, backend=backend, check=True), held_out)
+    path = export(folder, quantize="int4", calibrate=text, backend=backend, check=True)
+    manifest = nibblelm.load(path).manifest
+    assert manifest.calibration and {matrix.encoding for matrix in manifest.matrices} == {"int4"}
     plain = simulated_error(folder, held_out, "int4", "off", tmp_path)
-    assert errors(logits, folder, held_out).mean() < plain
+    assert errors(artifact_logits(path, held_out), folder, held_out).mean() < plain
 
 
 def test_xnnpack_refuses_a_context_beyond_the_window(export, folder_of):

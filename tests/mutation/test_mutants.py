@@ -1,13 +1,14 @@
+import os
 import re
 import subprocess
 import sys
-from pathlib import Path
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cmake import ROOT
 from tests.sanitizers import address_environment, build
-
-ROOT = Path(__file__).parents[2]
 
 
 def count_outcomes(*arguments, env=None):
@@ -16,7 +17,7 @@ def count_outcomes(*arguments, env=None):
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     counts = re.findall(r"([\d,]+) ([a-zA-Z ]+)", done.stdout)
-    return {outcome: int(count.replace(",", "")) for count, outcome in counts}
+    return Counter({outcome: int(count.replace(",", "")) for count, outcome in counts})
 
 
 @pytest.mark.real_model
@@ -28,6 +29,11 @@ def test_a_few_mutants_run_or_are_refused():
 @pytest.mark.slow
 def test_no_mutant_harms_our_code_under_sanitizers():
     folder = build(ROOT, "address,undefined", "_native", "_xnnpack")
-    counts = count_outcomes(0, 5000, "--sanitized", folder, env=address_environment())
+
+    def shard(first):
+        return count_outcomes(first, first + 500, "--sanitized", folder, env=address_environment())
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        counts = sum(pool.map(shard, range(0, 5000, 500)), Counter())
     assert sum(counts.values()) == 5000
     assert min(counts["ran"], counts["refused"]) > 500

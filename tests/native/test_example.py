@@ -2,33 +2,26 @@
 
 import random
 import subprocess
-import sys
 from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
 
 import nibblelm
+from tests.cmake import ROOT, build
 
 pytestmark = pytest.mark.real_model  # for its build
 
-EXAMPLE = Path(__file__).parents[2] / "native" / "example"
-TOOLS = Path(sys.executable).parent
-
 
 @pytest.fixture(scope="module")
-def generate(tmp_path_factory):
-    build = tmp_path_factory.mktemp("example")
-    options = [
-        f"-DEXECUTORCH_ROOT={distribution('executorch').locate_file('executorch')}",
-        f"-DCMAKE_MAKE_PROGRAM={TOOLS / 'ninja'}",
-        "-DCMAKE_DISABLE_FIND_PACKAGE_Python=ON",
-    ]
-    subprocess.run([TOOLS / "cmake", "-S", EXAMPLE, "-B", build, "-GNinja", *options], check=True)
-    subprocess.run([TOOLS / "cmake", "--build", build], check=True)
+def generate():
+    settings = {
+        "EXECUTORCH_ROOT": distribution("executorch").locate_file("executorch"),
+        "CMAKE_DISABLE_FIND_PACKAGE_Python": "ON",
+    }
+    folder = build(ROOT / "native/example", "example", settings, "all")
 
     def generate(*arguments):
-        command = [build / "generate", *map(str, arguments)]
+        command = [folder / "generate", *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True)
 
     return generate
