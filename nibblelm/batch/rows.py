@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from nibblelm.batch.layout import Format
-from nibblelm.batch.matching import CutShortError, MatchChecker
+from nibblelm.batch.input_format import Format
 from nibblelm.batch.source import Line
+from nibblelm.batch.truncation import CutShortError, MatchChecker
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.options import CONSTRAINTS, Options
 from nibblelm.runtime.batching import BATCH_SIZE, Job

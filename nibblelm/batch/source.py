@@ -11,7 +11,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import BinaryIO
 
-from nibblelm.batch.layout import HEAD_ROWS, Format, guess_format, other_layout
+from nibblelm.batch.input_format import HEAD_ROWS, Format, guess_format, other_layout
 from nibblelm.errors import NibbleError
 from nibblelm.files import regular_status, work_folder
 

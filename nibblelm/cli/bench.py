@@ -31,8 +31,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from dataclasses import asdict
-
     from nibblelm.verify.speed import benchmark
 
     report = benchmark(
@@ -45,7 +43,7 @@ def run(args: Namespace) -> None:
         progress=counter,
     )
     if args.json:
-        print_json(asdict(report))
+        print_json(report)
         return
     rows = []
     for result in report.results:

@@ -1,22 +1,14 @@
 """Talk with a model, on a terminal or through a pipe."""
 
-from __future__ import annotations
-
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
 
 from nibblelm.cli import flags, inputs, profile, target
 from nibblelm.cli.chat_input import piped_lines, typed_lines
 from nibblelm.cli.output import notify
 from nibblelm.errors import NibbleError
-
-if TYPE_CHECKING:
-    from nibblelm.cli.chat_session import ChatSession
-    from nibblelm.runtime.engine.loop import Span
 
 USAGE = "TARGET [options]"
 EXAMPLES = """\
@@ -41,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from nibblelm.chat.conversation import Conversation
-    from nibblelm.cli.chat_session import COMMANDS, ChatSession
+    from nibblelm.cli.chat_session import COMMANDS, ChatSession, print_spans
     from nibblelm.runtime.model import responder_of
 
     options = flags.sampling_options(args) | flags.template_options(args)
@@ -58,33 +50,6 @@ def run(args: Namespace) -> None:
             notify(
                 f"Chatting with {model.manifest.model}. /help lists the commands, /bye leaves.\n"
             )
-            converse(session, typed_lines(usage.split()[0] for usage in COMMANDS), is_typed=True)
-        elif failures := converse(session, piped_lines(), is_typed=False):
+            session.converse(typed_lines(usage.split()[0] for usage in COMMANDS), is_typed=True)
+        elif failures := session.converse(piped_lines(), is_typed=False):
             raise NibbleError(f"{failures:,} of the lines failed, as reported above.")
-
-
-def converse(session: ChatSession, lines: Iterable[str], is_typed: bool) -> int:
-    """Handle each line, going on after one that fails. Returns how many did."""
-    failures = 0
-    was_interrupted = False
-    for line in lines:
-        try:
-            session.handle(line)
-            was_interrupted = False
-        except KeyboardInterrupt:
-            if was_interrupted and not is_typed:  # a pipe has no prompt at which to leave
-                raise
-            was_interrupted = True
-            notify("Interrupted.")
-        except NibbleError as error:
-            failures += 1
-            notify(f"nibblelm: {error}")
-        if session.has_ended:
-            break
-    return failures
-
-
-def print_spans(spans: list[Span]) -> None:
-    for reused, start, end in spans:
-        found = f"0-{reused - 1}" if reused else "none"
-        notify(f"[cache: reused {found}, wrote {start}-{end - 1}]")

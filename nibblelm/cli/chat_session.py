@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
 
 from nibblelm.chat.conversation import Conversation
@@ -12,6 +11,7 @@ from nibblelm.chat.transcript import load_transcript, save_transcript
 from nibblelm.cli.output import megabytes, notify, print_json, show, table
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.completion import Completion, Part
+from nibblelm.runtime.engine.loop import Span
 from nibblelm.runtime.model import Model
 
 COMMANDS = {
@@ -36,7 +36,7 @@ class ChatSession:
         as_json: bool,
         profiling: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.has_ended = False
+        self._has_ended = False
         self._model = model
         self._conversation = conversation
         self._as_json = as_json
@@ -44,7 +44,27 @@ class ChatSession:
         self._last: Completion | None = None
         self._is_reasoning = False
 
-    def handle(self, line: str) -> None:
+    def converse(self, lines: Iterable[str], is_typed: bool) -> int:
+        """Handle each line, going on after one that fails. Returns how many did."""
+        failures = 0
+        was_interrupted = False
+        for line in lines:
+            try:
+                self._handle(line)
+                was_interrupted = False
+            except KeyboardInterrupt:
+                if was_interrupted and not is_typed:  # a pipe has no prompt at which to leave
+                    raise
+                was_interrupted = True
+                notify("Interrupted.")
+            except NibbleError as error:
+                failures += 1
+                notify(f"nibblelm: {error}")
+            if self._has_ended:
+                break
+        return failures
+
+    def _handle(self, line: str) -> None:
         if command := _COMMAND.fullmatch(line.rstrip()):
             try:
                 self._run_command(command[1].lower(), command[2])
@@ -68,7 +88,7 @@ class ChatSession:
             self._last = done
             self._end_line()
         if self._as_json:
-            print_json(asdict(done))
+            print_json(done)
         if done.finish_reason == "length":
             is_full = done.prompt_tokens + len(done.token_ids) == self._model.context
             notify(f"The reply was cut short by {'--context' if is_full else '--max-new-tokens'}.")
@@ -89,7 +109,7 @@ class ChatSession:
         conversation = self._conversation
         match name, argument:
             case "/bye" | "/exit" | "/quit", None:
-                self.has_ended = True
+                self._has_ended = True
             case "/undo", None:
                 self._last = None
                 notify("Took back the last turn." if conversation.undo() else "Nothing to undo.")
@@ -130,6 +150,12 @@ class ChatSession:
             if (decode := speed.decode_rate([last])).tokens:
                 rows.append(("Decode", str(decode)))
         return [*rows, ("Peak memory", megabytes(speed.peak_memory()))]
+
+
+def print_spans(spans: list[Span]) -> None:
+    for reused, start, end in spans:
+        found = f"0-{reused - 1}" if reused else "none"
+        notify(f"[cache: reused {found}, wrote {start}-{end - 1}]")
 
 
 def _report_drop(count: int) -> None:

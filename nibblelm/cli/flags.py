@@ -1,19 +1,14 @@
 """Groups of flags that commands share, each with the function that reads it back."""
 
-from __future__ import annotations
-
+import argparse
 import json
 import re
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
-
-if TYPE_CHECKING:
-    from argparse import _ActionsContainer
-
-    from nibblelm.checkpoints.source import ModelSource
 
 
 class UsageError(Exception):
@@ -64,21 +59,19 @@ def add_source(parser: ArgumentParser, description: str | None = None) -> None:
     add_model_directory(group)
 
 
-def add_login(parser: _ActionsContainer) -> None:
+def add_login(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--hf-token", metavar="TOKEN", help="for gated models (default: your saved login)"
     )
 
 
-def add_model_directory(parser: _ActionsContainer) -> None:
+def add_model_directory(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--model-directory", type=Path, metavar="DIR", help="where downloads are kept"
     )
 
 
 def model_source(args: Namespace) -> ModelSource:
-    from nibblelm.checkpoints.source import ModelSource
-
     if args.model is None and args.checkpoint_path is None:
         raise UsageError("name a MODEL, or give --checkpoint-path")
     return ModelSource(

@@ -47,14 +47,12 @@ def run(args: Namespace) -> None:
 
 
 def print_sample(model: Model, args: Namespace, options: dict[str, Any], number: int) -> Completion:
-    from dataclasses import asdict
-
     if args.seed is not None:
         options = options | {"seed": args.seed + number}
     if not args.json:
         return print_stream(model, args.prompt, options)
     completion = model.generate(args.prompt, **options)
-    print_json(asdict(completion))
+    print_json(completion)
     return completion
 
 

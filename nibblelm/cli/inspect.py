@@ -19,15 +19,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from dataclasses import asdict
-
     from nibblelm.artifact.reader import Artifact
     from nibblelm.cli.summary import summary
 
     path = target.artifact(args.artifact, args, to_run=False)
     manifest = Artifact.open(path).manifest
     if args.json:
-        print_json(asdict(manifest))
+        print_json(manifest)
         return
     text = manifest.text
     rows = [

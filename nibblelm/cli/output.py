@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import TextIO
 
 from nibblelm.progress import Progress
@@ -39,7 +40,7 @@ def megabytes(size: int) -> str:
 
 
 def print_json(value: object) -> None:
-    show(json.dumps(value))
+    show(json.dumps(value, default=asdict))
 
 
 @contextmanager

@@ -39,9 +39,9 @@ def add_arguments(parser: ArgumentParser) -> Action:
     add("--context", type=flags.positive, metavar="N", help="tokens to hold (default: the file's)")
     add("--cache-size", type=flags.positive, metavar="MB", help="the most memory for the KV cache")
     add("--kv-cache", choices=["fp16", "int8"], help="default: fp16; int8 takes half the memory")
-    guess = parser.add_mutually_exclusive_group().add_argument
-    guess("--speculate", action="store_true", help="guess tokens ahead by lookup in the context")
-    guess("--draft", metavar="ARTIFACT", help="guess tokens ahead with this smaller model")
+    drafts = parser.add_mutually_exclusive_group().add_argument
+    drafts("--speculate", action="store_true", help="speculative decoding, by prompt lookup")
+    drafts("--draft", metavar="ARTIFACT", help="speculative decoding, with this smaller model")
     flags.add_threads(parser)
     add("--eager", action="store_true", help="run a MODEL unquantized in PyTorch, to compare with")
     flags.add_device(parser, "PyTorch runs --eager or calibrates")

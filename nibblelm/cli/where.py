@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.output import show
 from nibblelm.errors import NibbleError
@@ -25,7 +26,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from nibblelm.checkpoints.source import ModelSource
     from nibblelm.store.downloads import find_download
     from nibblelm.store.exports import exports_of
 

@@ -10,14 +10,7 @@ from torch.nn import functional
 from nibblelm.errors import NibbleError
 from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import Block, ModelSpec
-from nibblelm.models.weights import (
-    BlockWeights,
-    Head,
-    Linear,
-    TableBasis,
-    Weights,
-    is_finite,
-)
+from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights, is_finite
 from nibblelm.quant.codecs import FloatCodec, IntegerCodec, ScaleRule, float_codec
 from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix
 from nibblelm.quant.plan import Format

@@ -8,13 +8,7 @@ time, gives every g. The noise follows from the row's size and from the pivots t
 import torch
 from torch import Tensor
 
-from nibblelm.models.decoder import (
-    block_forward,
-    embed,
-    float_linear,
-    head_inputs,
-    head_matrix,
-)
+from nibblelm.models.decoder import block_forward, embed, float_linear, head_inputs, head_matrix
 from nibblelm.models.device import CPU
 from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import Block

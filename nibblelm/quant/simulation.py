@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibblelm.models.decoder import (
-    block_forward,
-    head_inputs,
-    head_matrix,
-    into_stream,
-)
+from nibblelm.models.decoder import block_forward, head_inputs, head_matrix, into_stream
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.quant.matrix import Matrix, as_float, select_rows
 

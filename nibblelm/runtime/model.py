@@ -55,7 +55,7 @@ class Model:
 
     @property
     def drafts(self) -> Drafts | None:
-        """How many tokens have been guessed since loading, and accepted. None if it never does."""
+        """Draft tokens proposed since loading, and accepted. None without speculation."""
         return None if self._speculator is None else self._speculator.drafts
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
@@ -161,8 +161,8 @@ def load(
     megabytes that all sequences may hold together, and `chat_template` Jinja source to use in
     place of the model's. `kv_cache="int8"` nearly halves the cache's memory.
 
-    `speculate` guesses tokens ahead by lookup in the context, and `draft` with a smaller artifact.
-    Neither changes a reply.
+    For speculative decoding, `speculate` looks up draft tokens in the context, and `draft` takes
+    them from a smaller artifact. Neither changes a reply.
     """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))

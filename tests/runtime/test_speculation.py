@@ -39,7 +39,7 @@ def test_a_servers_draft_model_keeps_to_the_scope_and_catches_up_a_chunk_at_a_ti
     def calls_until_a_draft(salt):
         request = greedy([1] * 22, 4)
         request.cache_scope = CacheScope(salt)
-        return next(calls for calls in count(1) if drafter.guess({request: 1})[request])
+        return next(calls for calls in count(1) if drafter.draft({request: 1})[request])
 
     assert [calls_until_a_draft(salt) for salt in (b"a", b"a", b"b")] == [3, 1, 3]
     assert program.steps == [8, 8, 6, 2, 8, 8, 6]

@@ -120,7 +120,7 @@ def attention_v1(
     if k_gain is not None:
         k = rms_norm(k, [head_dim], k_gain, norm_eps)
     if rope is not None:
-        q, k = _turn(q, rope), _turn(k, rope)
+        q, k = _rotate(q, rope), _rotate(k, rope)
 
     # Only its writer reads a cache, so this layout need not be the kernels'.
     slots = cache[:, layer].view(torch.float16).unflatten(1, (PAGE_TOKENS, 2, kv_heads, -1))
@@ -144,7 +144,7 @@ def select_rows_v1(x: Tensor, rows: Tensor) -> Tensor:
     return x[rows]
 
 
-def _turn(x: Tensor, rope: Tensor) -> Tensor:
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     cos, sin = rope[:, None].chunk(2, dim=2)
     first, second = x.chunk(2, dim=2)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nibblelm.export.backend import ProgramSettings, WrittenProgram
 from nibblelm.export.xnnpack.attention import AttentionLowering, constant_bytes
-from nibblelm.export.xnnpack.encodings import ENCODINGS, packed_codes
+from nibblelm.export.xnnpack.encodings import ENCODINGS
 from nibblelm.export.xnnpack.graph import Graph, Node
 from nibblelm.export.xnnpack.layers import MLPLowering, Step, rms_norm
 from nibblelm.export.xnnpack.program import TOKENS, Program, Value
@@ -68,15 +68,16 @@ def overhead_bytes(spec: ModelSpec, context: int) -> int:
 
 
 def _look_up(program: Program, table: Matrix, tokens: Value) -> tuple[Value, int]:
-    """The tokens' rows, with any padding, and the bytes that the table takes."""
+    """The tokens' rows, with any padding, and the bytes that the embedding table takes."""
     if isinstance(table, Tensor):
         out = program.variable(1, TOKENS, table.shape[1], dtype=table.dtype)
         arguments = (program.constant(table), tokens, -1, False, False)
         return program.call("aten::embedding.out", *arguments, out=out), table.nbytes
 
-    codes = packed_codes(table, first_is_low=False)  # the opposite of XNNPACK's order
+    encoding = ENCODINGS[table.codec]
+    codes = encoding.pack(table.codes, first_is_low=False)  # the opposite of XNNPACK's order
     rows = program.call(
-        f"quantized_decomposed::{ENCODINGS[table.codec].lookup}.dtype_out",
+        f"quantized_decomposed::{encoding.lookup}.dtype_out",
         *(program.constant(codes), program.constant(table.scales), None),
         *(table.codec.lowest, table.codec.highest, tokens, int(ScalarType.FLOAT)),
         out=program.variable(1, TOKENS, table.codes.shape[1]),

@@ -16,6 +16,7 @@ class Encoding(NamedTuple):
     datatype: str  # of a linear
     scale_type: torch.dtype
     quantization: Callable[[QuantizedMatrix, int], Any]  # given the index of its stored scales
+    pack: Callable[..., Tensor]  # codes to bytes, in the order that `first_is_low` says
 
 
 def _by_group(matrix: QuantizedMatrix, scales: int) -> Any:
@@ -30,15 +31,13 @@ def _by_row(matrix: QuantizedMatrix, scales: int) -> Any:
     return xnn.PerChannelQuant([], 0, scales, len(matrix.codes))
 
 
-ENCODINGS = {
-    INT4: Encoding("embedding_4bit", "qbint4", torch.bfloat16, _by_group),
-    INT8: Encoding("embedding_byte", "qcint8", torch.float32, _by_row),
-}
-
-
-def packed_codes(matrix: QuantizedMatrix, first_is_low: bool) -> Tensor:
-    """Codes that are narrower than a byte go two to one, each stored as a number from 0."""
-    if matrix.codec.bits == 8:
-        return matrix.codes
-    first, second = ((matrix.codes[:, at::2] - matrix.codec.lowest).byte() for at in (0, 1))
+def _two_to_a_byte(codes: Tensor, first_is_low: bool) -> Tensor:
+    """Each is stored as a number from 0."""
+    first, second = ((codes[:, at::2] - INT4.lowest).byte() for at in (0, 1))
     return first | second << 4 if first_is_low else second | first << 4
+
+
+ENCODINGS = {
+    INT4: Encoding("embedding_4bit", "qbint4", torch.bfloat16, _by_group, _two_to_a_byte),
+    INT8: Encoding("embedding_byte", "qcint8", torch.float32, _by_row, lambda codes, **_: codes),
+}

@@ -12,7 +12,7 @@ from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
 )
 from torch import Tensor
 
-from nibblelm.export.xnnpack.encodings import ENCODINGS, packed_codes
+from nibblelm.export.xnnpack.encodings import ENCODINGS
 from nibblelm.export.xnnpack.program import TOKENS, Program, Shape, Value
 from nibblelm.quant.matrix import Matrix
 
@@ -156,7 +156,7 @@ class Graph:
             return self._constant(weight)
         encoding = ENCODINGS[weight.codec]
         scales = self._store(weight.scales.to(encoding.scale_type))
-        codes = self._store(packed_codes(weight, first_is_low=True), scales)
+        codes = self._store(encoding.pack(weight.codes, first_is_low=True), scales)
         quantization = encoding.quantization(weight, scales)
         return self._define(tuple(weight.codes.shape), encoding.datatype, codes, quantization)
 

@@ -1,4 +1,4 @@
-"""Two ways to guess the next tokens: look them up in the context, or ask a smaller model."""
+"""Two sources of draft tokens: a lookup in the context, and a smaller model."""
 
 import os
 
@@ -48,7 +48,7 @@ class LookupDrafter:
     def __init__(self) -> None:
         self._indexes: dict[Generation, NgramIndex] = {}
 
-    def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
+    def draft(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
         self._indexes = {key: self._indexes.get(key) or NgramIndex(key.tokens) for key in lengths}
         return {key: self._indexes[key].continuation(n) for key, n in lengths.items() if n}
 
@@ -66,7 +66,7 @@ class ModelDrafter:
         self._vocab_size = vocab_size  # the ids that both models have; either may be padded
         self._greedy = Options(temperature=0, seed=0)
 
-    def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
+    def draft(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
         drafts = {
             request: self._start(request, length)
             for request, length in lengths.items()
@@ -115,11 +115,11 @@ def choose_drafter(
     draft: str | os.PathLike[str] | None,
 ) -> Drafter:
     if speculate and draft is not None:
-        raise OptionError("speculate and draft are two ways to guess tokens. Choose one.")
+        raise OptionError("speculate and draft are two sources of draft tokens. Choose one.")
     if program.last_row_only:
         raise NibbleError(
             f"Speculation cannot speed up {target.path}: an xnnpack file needs a whole pass to "
-            "check each guess. Run it without, or export it with --backend fused."
+            "verify each draft token. Run it without, or export it with --backend fused."
         )
     if draft is None:
         return LookupDrafter()

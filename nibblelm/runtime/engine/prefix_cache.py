@@ -1,4 +1,4 @@
-"""The books of the paged cache: which page holds which token ids. The program has the memory."""
+"""Which page of the KV cache holds which token ids. The program has the memory itself."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ class Generation(Request):
         return self._max_length - len(self.tokens)
 
     def accept(self, logits: NDArray[np.float32]) -> None:
-        """Each row but the first follows a guess, and counts only if that guess was sampled."""
+        """Each row but the first follows a draft token, and counts only if that was sampled."""
         self._extend(logits[0])
         for row in range(1, len(logits)):
             if self.finished or self.tokens[-1] != self.draft[row - 1]:

@@ -54,7 +54,7 @@ class Scheduler(Generic[S]):
         return self._running.copy()
 
     def reset(self) -> None:
-        """Forget all that is cached, whatever state the books are in. Sequences start over."""
+        """Forget all that is cached, even after a half-done update. Sequences start over."""
         self._cache = PageCache(self._pages, self._page_tokens)
         self._running: list[S] = []  # those that hold pages, the most senior first
         for sequence in self._queue:

@@ -11,7 +11,7 @@ class Sequence:
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
         self.cache_scope: CacheScope | None = None  # which request to a server it is part of
-        self.draft: list[int] = []  # guesses at the next tokens, to run after them in one step
+        self.draft: list[int] = []  # draft tokens, which run after `tokens` in the same step
         self.finished = False  # any thread may set this; the next plan frees the pages
         self.reused = len(tokens)  # how many of the tokens given here never had to run
         self.computed = 0  # how many tokens are in the cache
@@ -25,7 +25,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def kept_until(self, end: int) -> int:
-        """Of a step that ran up to `end`. Only guesses that the newest token follows were right."""
+        """Of a step that ran up to `end`. Draft tokens count only if the newest follows them."""
         return min(end, len(self.tokens) - 1) if self.draft else end
 
     def start_over(self) -> None:

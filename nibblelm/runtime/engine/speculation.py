@@ -1,6 +1,6 @@
-"""Speculative decoding: how many tokens to guess ahead for each sequence in a step.
+"""Speculative decoding: how many draft tokens to run for each sequence in a step.
 
-A guess is kept only if it is what the sampler then draws, so nothing here can change a text.
+A draft token is kept only if the sampler then draws it, so nothing here can change a text.
 """
 
 from dataclasses import dataclass
@@ -10,23 +10,23 @@ from nibblelm.errors import NibbleError
 from nibblelm.runtime.engine.requests import Generation, Request
 from nibblelm.runtime.engine.scheduler import Chunk
 
-# A tile of the kernels takes four rows in one reading of the weights. Past that, a guess costs
-# about what it could save.
+# A tile of the kernels takes four rows in one reading of the weights. Past that, a draft token
+# costs about what it could save.
 _MAX_ROWS = 4
 _MEMORY = 0.95  # how much a hit or a miss still counts one token later
 
 
 class Drafter(Protocol):
-    cost: float  # of a guess, in steps of one token
+    cost: float  # of a draft token, in steps of one token
 
-    def guess(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
+    def draft(self, lengths: dict[Generation, int]) -> dict[Generation, list[int]]:
         """Up to so many tokens that may come next. Every running generation is listed."""
 
     def clear_cache(self) -> None: ...
 
 
 class Drafts(NamedTuple):
-    """Counts of guessed tokens."""
+    """Counts of draft tokens."""
 
     accepted: int
     drafted: int
@@ -41,7 +41,7 @@ class _Record:
 
     @property
     def chance(self) -> float:
-        """That a guess is right, if those before it were."""
+        """That a draft token is accepted, if those before it were."""
         return (self.hits + 1) / (self.hits + self.misses + 1)
 
     def add(self, accepted: int, drafted: int) -> None:
@@ -66,13 +66,13 @@ class Speculator:
         rows = sum(len(request.tokens) - request.computed for request in running)
         lengths = self._choose_lengths(rows)
         try:
-            guesses = self.drafter.guess(lengths)
+            drafts = self.drafter.draft(lengths)
         except NibbleError as error:
             for request in lengths:
                 request.fail(NibbleError(f"The draft model failed. {error}"))
             return
         for request in lengths:
-            request.draft = guesses.get(request, [])
+            request.draft = drafts.get(request, [])
 
     def review(self, chunks: list[Chunk[Request]]) -> None:
         """After a step has been sampled: learn how its drafts fared."""
@@ -85,21 +85,21 @@ class Speculator:
 
     def _choose_lengths(self, rows: int) -> dict[Generation, int]:
         """The drafts that promise the most tokens for the cost, in a step that has `rows`."""
-        # Each possible guess, by the chance that it is accepted.
-        guesses = [
+        # Each possible draft token, by the chance that it is accepted.
+        candidates = [
             (record.chance**depth, request)
             for request, record in self._records.items()
             for depth in range(1, min(request.room, _MAX_ROWS - rows + 1))
         ]
-        guesses.sort(key=lambda guess: -guess[0])
+        candidates.sort(key=lambda candidate: -candidate[0])
 
         def speed(count: int) -> float:
-            tokens = rows + sum(chance for chance, _ in guesses[:count])
+            tokens = rows + sum(chance for chance, _ in candidates[:count])
             return tokens / (_step_cost(rows + count) + count * self.drafter.cost)
 
-        best = max(range(1 + min(len(guesses), _MAX_ROWS - rows)), key=speed, default=0)
+        best = max(range(1 + min(len(candidates), _MAX_ROWS - rows)), key=speed, default=0)
         lengths = dict.fromkeys(self._records, 0)
-        for _, request in guesses[:best]:
+        for _, request in candidates[:best]:
             lengths[request] += 1
         return lengths
 

@@ -1,7 +1,6 @@
 """Running an AOTInductor .pt2. It is the only part of the runtime that needs PyTorch."""
 
 import ctypes
-import math
 import os
 import platform
 import shutil
@@ -22,14 +21,11 @@ from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra
 from nibblelm.files import work_folder
 from nibblelm.host import blaming
-from nibblelm.runtime.programs.native import calling_kernels, reserve
+from nibblelm.runtime.programs.native import PagedProgram, calling_kernels
 from nibblelm.runtime.programs.program import Step
 
 
-class AotiProgram:
-    fixed_cache = False
-    last_row_only = False
-
+class AotiProgram(PagedProgram):
     def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
         self._path = artifact.path
         package = _runnable_package(artifact)
@@ -61,17 +57,10 @@ class AotiProgram:
         self.kernels: str = library.nibblelm_tiles().decode()
         self.threads = threads
         self.page_tokens = package.page_tokens
-        self.kv_cache = kv_cache
-        self._page_shape = package.int8_page_shape if kv_cache == "int8" else package.page_shape
-        self.page_bytes = math.prod(self._page_shape)
+        page_shape = package.int8_page_shape if kv_cache == "int8" else package.page_shape
+        super().__init__(kv_cache, page_shape)
         self.max_step_tokens = artifact.manifest.program.max_step_tokens
         self._vocab_size = artifact.manifest.vocab_size
-
-    def allocate_cache(self, pages: int) -> None:
-        self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache[target] = self._cache[source]
 
     def time_operators(self, on: bool) -> dict[str, float]:
         return {}

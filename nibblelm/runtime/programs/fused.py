@@ -1,6 +1,5 @@
 """Running a `fused` .pte on buffers that the runtime owns."""
 
-import math
 import os
 
 import numpy as np
@@ -10,14 +9,12 @@ from nibblelm import _native
 from nibblelm.artifact.archive import damaged
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
-from nibblelm.runtime.programs.native import calling_kernels, reserve
+from nibblelm.runtime.programs.native import PagedProgram, calling_kernels, reserve
 from nibblelm.runtime.programs.program import Step
 
 
-class FusedProgram:
+class FusedProgram(PagedProgram):
     page_tokens = _native.PAGE_TOKENS
-    fixed_cache = False
-    last_row_only = False
 
     def __init__(self, artifact: Artifact, threads: int, kv_cache: str = "fp16") -> None:
         manifest = artifact.manifest
@@ -36,20 +33,12 @@ class FusedProgram:
             raise damaged(self._path, "its layers do not share one shape of cache")
         layer = manifest.cache[0]
         layer_bytes = _native.cache_layer_bytes(layer.kv_heads, layer.head_dim, kv_cache == "int8")
-        self._page_shape = (len(manifest.cache), layer_bytes)
+        super().__init__(kv_cache, page_shape=(len(manifest.cache), layer_bytes))
 
         self.kernels = self._program.kernels
         self.threads = threads
-        self.kv_cache = kv_cache
-        self.page_bytes = math.prod(self._page_shape)
         self.max_step_tokens = manifest.program.max_step_tokens
         self._logits = reserve(logits_shape, np.float32)
-
-    def allocate_cache(self, pages: int) -> None:
-        self._cache = reserve((pages, *self._page_shape), np.uint8, huge_pages=True)
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._cache[target] = self._cache[source]
 
     def time_operators(self, on: bool) -> dict[str, float]:
         times = self._program.time_operators(on)

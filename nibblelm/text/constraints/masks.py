@@ -11,8 +11,8 @@ from nibblelm.errors import NibbleError, OptionError
 from nibblelm.host import blaming, native_section
 from nibblelm.options import Options
 from nibblelm.text.constraints import grammar_trial
-from nibblelm.text.constraints.deep_calls import call_in_thread
 from nibblelm.text.constraints.grammar import source_of, spaced_grammar
+from nibblelm.text.constraints.large_stack import call_in_thread
 from nibblelm.text.constraints.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
 from nibblelm.text.reasoning import CLOSE, Phase
 from nibblelm.text.tokenizer import Tokenizer, reply_bytes

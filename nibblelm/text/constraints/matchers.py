@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from nibblelm.errors import OptionError
 from nibblelm.host import native_section
-from nibblelm.text.constraints.deep_calls import call_in_thread
 from nibblelm.text.constraints.grammar_trial import MAX_STACK_BYTES, plain_tokenizer
+from nibblelm.text.constraints.large_stack import call_in_thread
 from nibblelm.text.reasoning import CLOSE
 
 TokenSet = NDArray[np.bool_]  # one flag for each token of the vocabulary
