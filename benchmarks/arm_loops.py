@@ -51,15 +51,19 @@ def loops_of(tiles: TileSet) -> list[Loop]:
     """With groups of 32, a block is a pass of a quantized tile's outer loop, scales and all."""
     tokens = tiles.tile_tokens
     unpacked = [
-        Loop("int4 unpacking", "multiply_unpacked<>", 32 * 32, holds="ushr"),
+        Loop("int4 unpacking", "unpacked_panel<Int4>", 32 * 32, holds="ushr"),
         Loop("int4 prefill, unpacked", "pass_tokens<>", 2 * 32 * 32),
     ]
     return [
-        Loop("int4 decode", "quantized_tile<4, 1, 8, 1>", 32 * 32, outermost=True),
-        Loop("int4 prefill", f"quantized_tile<4, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True),
+        Loop("int4 decode", "quantized_tile<Int4, 1, 8, 1>", 32 * 32, outermost=True),
+        Loop(
+            "int4 prefill", f"quantized_tile<Int4, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True
+        ),
         *(unpacked if tiles.unpacks else []),
-        Loop("int8 decode", "quantized_tile<8, 1, 8, 1>", 32 * 32, outermost=True),
-        Loop("int8 prefill", f"quantized_tile<8, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True),
+        Loop("int8 decode", "quantized_tile<Int8, 1, 8, 1>", 32 * 32, outermost=True),
+        Loop(
+            "int8 prefill", f"quantized_tile<Int8, {tokens}, 2, 1>", tokens * 8 * 32, outermost=True
+        ),
         Loop("fp16 attention", "float_strip<6, 4, nibble::Half>", 6 * 16),
         Loop("int8 attention", "float_strip<6, 4, signed char>", 6 * 16),
         Loop("quantize", "quantize<>", 32, outermost=True),
@@ -74,7 +78,8 @@ def compile_tiles(compiler: str, tiles: TileSet) -> str:
     source = NATIVE / "kernels/tiles" / f"{tiles.name.replace('-', '_')}.cpp"
     command = shlex.split(f"{compiler} {FLAGS} -march={tiles.architecture} -S -o -")
     assembly = output_of(["c++filt"], output_of([*command, f"-I{NATIVE}", str(source)]))
-    return re.sub(r"<nibble::\(anonymous namespace\)::\w+(, )?", "<", assembly)
+    unnamed = "nibble::(anonymous namespace)::"
+    return re.sub(rf"<{re.escape(unnamed)}\w+(, )?", "<", assembly).replace(unnamed, "")
 
 
 def loop_body(assembly: str, loop: Loop) -> list[str]:

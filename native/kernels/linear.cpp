@@ -6,7 +6,7 @@ namespace nibble {
 namespace {
 
 constexpr int kTokensPerPreparation = 8;
-constexpr int kWorthUnpacking = 12;  // tokens
+constexpr int kFewestToUnpack = 12;  // tokens
 
 // Where a panel meets the tokens a tile at a time, a run's inputs should fit the L2 cache.
 constexpr int64_t kRunBytes = 256 << 10;
@@ -16,8 +16,8 @@ constexpr int kRunMultiple = 12;  // whole tiles, whatever their shape
 struct Runs {
   Runs(Executor& executor, int tokens, const Matrix& matrix)
       : tokens(tokens),
-        unpacked(executor.tiles.multiply_unpacked && matrix.encoding == Encoding::kInt4 &&
-                 tokens >= kWorthUnpacking),
+        unpacked(executor.tiles.multiply_unpacked && tokens >= kFewestToUnpack &&
+                 with_codec(matrix.encoding, [](auto codec) { return codec.kWorthUnpacking; })),
         token_bytes(is_quantized(matrix.encoding) ? matrix.columns / kBlockColumns * sizeof(Block)
                                                   : matrix.columns * sizeof(float)),
         longest(unpacked ? ceil_div(tokens, ceil_div(tokens, kLongestRun))
@@ -93,28 +93,6 @@ void multiply_token(Executor& executor, const Matrix& matrix, const std::byte* i
   });
 }
 
-template <class Element>
-void read_floats(const uint8_t* panel, int lane, int width, float* out) {
-  const Element* values = reinterpret_cast<const Element*>(panel) + lane;
-  for (ptrdiff_t column = 0; column < width; ++column) {
-    out[column] = to_float(values[column * kPanelRows]);
-  }
-}
-
-void read_codes(const Matrix& matrix, const uint8_t* group, int lane, int width, float* out) {
-  const int64_t group_bytes = panel_bytes(matrix.encoding, matrix.group_size, matrix.group_size);
-  for (int first = 0; first < width; first += matrix.group_size, group += group_bytes) {
-    const float scale = to_float(reinterpret_cast<const Half*>(group)[lane]);
-    const uint8_t* codes = group + kScaleBytes + lane * 4;
-    for (int i = 0; i < std::min(matrix.group_size, width - first); ++i) {
-      const int code = matrix.encoding == Encoding::kInt4
-                           ? (codes[i / 8 * kQuadBytes + i % 4] >> (i & 4) & 15) - 8
-                           : static_cast<int8_t>(codes[i / 4 * kQuadBytes + i % 4]);
-      out[first + i] = code * scale;
-    }
-  }
-}
-
 }  // namespace
 
 void linear(Executor& executor, const LinearInput& input, const Matrix& matrix,
@@ -131,17 +109,20 @@ void linear(Executor& executor, const LinearInput& input, const Matrix& matrix,
 void read_row(const Matrix& matrix, int row, int width, float* out) {
   const uint8_t* panel = matrix.data + row / kPanelRows * matrix.panel_bytes;
   const int lane = row % kPanelRows;
-  switch (matrix.encoding) {
-    case Encoding::kInt4:
-    case Encoding::kInt8:
-      return read_codes(matrix, panel, lane, width, out);
-    case Encoding::kFp32:
-      return read_floats<float>(panel, lane, width, out);
-    case Encoding::kFp16:
-      return read_floats<Half>(panel, lane, width, out);
-    case Encoding::kBf16:
-      return read_floats<BFloat16>(panel, lane, width, out);
-  }
+  with_codec(matrix.encoding, [&](auto codec) {
+    if constexpr (codec.kQuantized) {
+      for (int first = 0; first < width; first += matrix.group_size) {
+        const uint8_t* group = panel + codec.panel_bytes(first, matrix.group_size);
+        const float scale = to_float(reinterpret_cast<const Half*>(group)[lane]);
+        for (int i = 0; i < std::min(matrix.group_size, width - first); ++i) {
+          out[first + i] = codec.code(group + codec.kScaleBytes + 4 * lane, i) * scale;
+        }
+      }
+    } else {
+      const auto* weights = reinterpret_cast<const typename decltype(codec)::Weight*>(panel) + lane;
+      for (ptrdiff_t i = 0; i < width; ++i) out[i] = to_float(weights[i * kPanelRows]);
+    }
+  });
 }
 
 }  // namespace nibble

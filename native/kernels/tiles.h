@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/matrix.h"
+#include "kernels/codecs.h"
 
 namespace nibble {
 
@@ -55,7 +55,7 @@ struct Tiles {
   void (*multiply_panel)(const PanelProduct&);
   // The same for one token and a quantized matrix, with a second panel computed beside the first.
   void (*multiply_pair)(const PanelProduct&, int partner);
-  // The same for int4 and many tokens, with inputs as [blocks, tokens]. Null where it does not pay.
+  // The same for a codec worth unpacking, with inputs as [blocks, tokens]. Null if it does not pay.
   void (*multiply_unpacked)(const PanelProduct&);
   void (*multiply_halves)(const FloatProduct<Half>&);
   void (*multiply_bytes)(const FloatProduct<int8_t>&);

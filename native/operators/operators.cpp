@@ -22,7 +22,7 @@ Matrix read_matrix(Reader& in, int rows, int width) {
   const int panels = ceil_div(rows, kPanelRows);
   const int columns = round_up(width, kBlockColumns);
   const auto weight = in.array<uint8_t>("weight", {panels, kAny});
-  const auto encoding = Encoding{in.integer("encoding", 0, static_cast<int>(Encoding::kBf16))};
+  const auto encoding = Encoding{in.integer("encoding", 0, kEncodings - 1)};
   const int group_size = in.integer("group_size", 0, columns);
   if (is_quantized(encoding)) {
     require(group_size > 0 && group_size % kBlockColumns == 0 && columns % group_size == 0,

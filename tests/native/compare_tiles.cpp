@@ -45,23 +45,29 @@ void append(std::vector<uint8_t>& bytes, T value) {
   std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
 }
 
+void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<float>) { append(bytes, x); }
+void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<Half>) {
+  append(bytes, to_half(x));
+}
+void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<BFloat16>) {
+  append<uint16_t>(bytes, bit_cast<uint32_t>(x) >> 16);
+}
+
 // `extreme` gives the codes of largest magnitude, which would overflow a sum that is too narrow.
 std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extreme) {
   std::vector<uint8_t> bytes;
-  const int extreme_byte = m.encoding == Encoding::kInt4 ? 0xff : 0x80;
   while (static_cast<int64_t>(bytes.size()) < m.panels * m.panel_bytes) {
-    if (is_quantized(m.encoding)) {
-      for (float scale : random.reals(kPanelRows, 0.02f)) append(bytes, to_half(scale));
-      for (int i = 0; i < m.group_size * kPanelRows * bits_of(m.encoding) / 8; ++i) {
-        bytes.push_back(extreme ? extreme_byte : random.between(0, 255));
+    with_codec(m.encoding, [&](auto codec) {
+      if constexpr (codec.kQuantized) {
+        for (float scale : random.reals(kPanelRows, 0.02f)) append(bytes, to_half(scale));
+        const int extreme_byte = codec.kOffset ? 0xff : 0x80;
+        for (int i = 0; i < m.group_size / kBlockColumns * codec.kBlockBytes; ++i) {
+          bytes.push_back(extreme ? extreme_byte : random.between(0, 255));
+        }
+      } else {
+        append_float(bytes, random.real(1), codec);
       }
-    } else if (m.encoding == Encoding::kFp32) {
-      append(bytes, random.real(1));
-    } else if (m.encoding == Encoding::kFp16) {
-      append(bytes, to_half(random.real(1)));
-    } else {
-      append<uint16_t>(bytes, bit_cast<uint32_t>(random.real(1)) >> 16);
-    }
+    });
   }
   return bytes;
 }
@@ -69,10 +75,11 @@ std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extrem
 // Each case draws its problem from `seed`, and gives the kernel at most `chunk` tokens at a time.
 Floats run_linear(Executor& executor, int seed, int chunk) {
   Random random(seed);
-  const auto encoding = static_cast<Encoding>(seed % 5);
-  const bool extreme = seed < 5, swiglu = random.between(0, 1);
+  const auto encoding = Encoding{seed % kEncodings};
+  const bool extreme = seed < kEncodings, swiglu = random.between(0, 1);
   // Past 12 tokens, int4 is unpacked ahead, and past kLongestRun it takes several runs.
-  const int tokens = seed == 10 ? kLongestRun + 3 : 1 + (seed / 5 * 7 + 14) % 20;
+  const int tokens =
+      seed == 2 * kEncodings ? kLongestRun + 3 : 1 + (seed / kEncodings * 7 + 14) % 20;
   const int group_size = kBlockColumns << random.between(0, 2);
   const int inputs = random.between(1, 300), outputs = random.between(1, 170);
   const int columns = round_up(inputs, group_size);

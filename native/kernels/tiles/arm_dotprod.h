@@ -18,9 +18,11 @@ struct Dotprod : ArmFloats {
     return vdotq_laneq_s32(sums, weights, inputs, 3);
   }
 
-  template <int Bits, int Tokens, int Width>
-  static NIBBLE_INLINE void dot(const uint8_t* codes, const Block* x, ptrdiff_t stride,
+  template <class Codec, int Tokens, int Width>
+  static NIBBLE_INLINE void dot(Codec codec, const uint8_t* codes, const Block* x, ptrdiff_t stride,
                                 Ints (&dots)[Tokens][Width]) {
+    static_assert(Codec::kOffset % Block::kOffset == 0);
+    constexpr int kOffsets = Codec::kOffset / Block::kOffset;  // in a stored code
     // Few enough vectors to hold, and enough to hide the latency of sdot.
     constexpr int kStep = Width < 4 ? Width : 4;
     int8x16_t inputs[Tokens];
@@ -33,32 +35,20 @@ struct Dotprod : ArmFloats {
       NIBBLE_UNROLL
       for (int first = 0; first < Width; first += kStep) {
         int8x16_t weights[2][kStep];
-        load_step<Bits>(codes + first * sizeof(Ints), quad, weights);
+        load_step(codec, codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
         for (int i = 0; i < 2 * kStep; ++i) {
           const int q = i / kStep, v = i % kStep;
           NIBBLE_UNROLL
           for (int t = 0; t < Tokens; ++t) {
             Ints& sum = dots[t][first + v];
-            if (quad + q == 0) sum = splat<Ints>(Bits == 4 ? x[t * stride].offset : 0);
+            if (quad + q == 0) sum = splat<Ints>(x[t * stride].offset * kOffsets);
             sum = dot4(sum, weights[q][v], inputs[t], (quad + q) % 4);
           }
         }
         pin(dots, first, kStep);
       }
     }
-  }
-
-  template <class Dots>
-  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Dots& dots) {
-    dot<4>(codes, x, stride, dots);
-  }
-
-  template <class Dots>
-  static NIBBLE_INLINE void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Dots& dots) {
-    dot<8>(codes, x, stride, dots);
   }
 };
 

@@ -52,16 +52,26 @@ struct ArmFloats : Vectors<4> {
   static NIBBLE_INLINE int8x16_t high_nibbles(uint8x16_t bytes) { return (int8x16_t)(bytes >> 4); }
 
   // What a step multiplies: two quads, from `quad` on, of `Width` vectors of rows.
-  template <int Bits, int Width>
-  static NIBBLE_INLINE void load_step(const uint8_t* codes, int quad,
+  template <class Codec, int Width>
+  static NIBBLE_INLINE void load_step(Codec codec, const uint8_t* codes, int quad,
                                       int8x16_t (&weights)[2][Width]) {
     NIBBLE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const uint8_t* at = codes + quad * Bits / 8 * kQuadBytes + v * sizeof(Ints);
-      const auto bytes = load<uint8x16_t>(at);
-      weights[0][v] = Bits == 4 ? low_nibbles(bytes) : (int8x16_t)bytes;
-      weights[1][v] = Bits == 4 ? high_nibbles(bytes) : load<int8x16_t>(at + kQuadBytes);
+      const uint8_t* at =
+          codes + quad * Codec::kBlockBytes / (kBlockColumns / 4) + v * sizeof(Ints);
+      load_quads(codec, at, weights[0][v], weights[1][v]);
     }
+  }
+
+  static NIBBLE_INLINE void load_quads(Int4, const uint8_t* at, int8x16_t& first,
+                                       int8x16_t& second) {
+    const auto bytes = load<uint8x16_t>(at);
+    first = low_nibbles(bytes), second = high_nibbles(bytes);
+  }
+
+  static NIBBLE_INLINE void load_quads(Int8, const uint8_t* at, int8x16_t& first,
+                                       int8x16_t& second) {
+    first = load<int8x16_t>(at), second = load<int8x16_t>(at + kQuadBytes);
   }
 };
 

@@ -1,4 +1,5 @@
 #include "kernels/tiles/make_tiles.h"
+#include "kernels/tiles/x86_quads.h"
 #include "kernels/tiles/x86_ymm.h"
 
 namespace nibble {
@@ -24,10 +25,10 @@ struct Avx2 : Ymm {
   }
 
   static NIBBLE_INLINE __m256i nibbles_of(const uint8_t* codes, int quad) {
-    return (__m256i)(load<Ints>(codes + quad / 2 * kQuadBytes) >> (quad % 2 * 4) & 0x0f0f0f0f);
+    return (__m256i)unsigned_quad<Ints>(Int4{}, codes, quad);
   }
 
-  static NIBBLE_INLINE void unpack(const uint8_t* codes, uint8_t* __restrict out) {
+  static NIBBLE_INLINE void unpack(Int4, const uint8_t* codes, uint8_t* __restrict out) {
     NIBBLE_UNROLL
     for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
       NIBBLE_UNROLL
@@ -65,8 +66,8 @@ struct Avx2 : Ymm {
   }
 
   template <class Dots>
-  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Dots& dots) {
+  static NIBBLE_INLINE void dot(Int4, const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                Dots& dots) {
     dot_nibbles([&](int quad, int at) { return nibbles_of(codes + at, quad); }, x, stride, dots);
   }
 
@@ -80,8 +81,8 @@ struct Avx2 : Ymm {
 
   // The multiply takes one unsigned operand, so each weight's sign moves onto its input.
   template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Ints (&dots)[Tokens][Width]) {
+  static NIBBLE_INLINE void dot(Int8, const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
       NIBBLE_UNROLL

@@ -4,10 +4,12 @@
 //   kTileTokens, kTileWidth   the quantized tile: tokens by vectors of rows
 //   kFloatRows, kFloatSums    the float tile: its most rows, and the vectors of sums it may keep
 //   fma, load_halves, store_halves
-//   dot_int4, dot_int8        (codes, x, stride, Ints (&dots)[Tokens][Width]): for one block, the
-//                             exact product of each vector of rows with each x[token * stride]
-//   kUnpacks                  if true, unpack(codes, out) spreads a block's nibbles into bytes, and
-//                             dot_unpacked(out, x, dots) is dot_int4 for all its rows and x[token]
+//   dot                       (codec, codes, x, stride, Ints (&dots)[Tokens][Width]), for each
+//                             integer codec: the exact product of one block of each vector of rows
+//                             with each x[token * stride]
+//   kUnpacks                  if true, unpack(codec, codes, out) spreads a block's codes into
+//   bytes,
+//                             and dot_unpacked(out, x, dots) is dot for all its rows and x[token]
 #pragma once
 
 #include "kernels/tiles/panel_product.h"

@@ -32,15 +32,15 @@ struct Neon : ArmFloats {
 
   // Half a block adds up in int16, since 16 * 15 * 127 < 2^15.
   template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Ints (&dots)[Tokens][Width]) {
+  static NIBBLE_INLINE void dot(Int4 codec, const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int first = 0; first < Width; first += kTileWidth) {
       int16x8_t products[Tokens][2 * kTileWidth];
       NIBBLE_UNROLL
       for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
         int8x16_t weights[2][kTileWidth];
-        load_step<4>(codes + first * sizeof(Ints), quad, weights);
+        load_step(codec, codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           multiply(weights, x[t * stride].codes + 4 * quad, quad == 0, products[t]);
@@ -60,15 +60,15 @@ struct Neon : ArmFloats {
 
   // Only two products fit in int16, so each step widens its own.
   template <int Tokens, int Width>
-  static NIBBLE_INLINE void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride,
-                                     Ints (&dots)[Tokens][Width]) {
+  static NIBBLE_INLINE void dot(Int8 codec, const uint8_t* codes, const Block* x, ptrdiff_t stride,
+                                Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int first = 0; first < Width; first += kTileWidth) {
       int32x4_t sums[Tokens][2 * kTileWidth];
       NIBBLE_UNROLL
       for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
         int8x16_t weights[2][kTileWidth];
-        load_step<8>(codes + first * sizeof(Ints), quad, weights);
+        load_step(codec, codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           int16x8_t products[2 * kTileWidth];

@@ -12,9 +12,9 @@ struct I8mm : Dotprod {
   static constexpr int kRowPairs = kPanelRows / 2;
 
   // Each vector of `out` is two rows by eight columns.
-  static NIBBLE_INLINE void unpack(const uint8_t* codes, uint8_t* __restrict out) {
+  static NIBBLE_INLINE void unpack(Int4, const uint8_t* codes, uint8_t* __restrict out) {
     NIBBLE_UNROLL
-    for (int at = 0; at < kPanelRows * kBlockColumns / 2; at += sizeof(Ints)) {
+    for (int at = 0; at < Int4::kBlockBytes; at += sizeof(Ints)) {
       const auto bytes = load<uint8x16_t>(codes + at);
       const auto low = (int32x4_t)low_nibbles(bytes), high = (int32x4_t)high_nibbles(bytes);
       int32x4_t lower = vzip1q_s32(low, high), upper = vzip2q_s32(low, high);

@@ -7,16 +7,12 @@
 namespace nibble {
 
 // Adds one block's products to the sums. `scales` and `codes` start at the tile's first row.
-template <class Isa, int Bits, int Tokens, int Width>
+template <class Isa, class Codec, int Tokens, int Width>
 NIBBLE_INLINE void add_block(const Half* scales, const uint8_t* codes, const Block* x,
                              ptrdiff_t stride, typename Isa::Floats (&sums)[Tokens][Width]) {
   using Floats = typename Isa::Floats;
   typename Isa::Ints dots[Tokens][Width];
-  if constexpr (Bits == 4) {
-    Isa::dot_int4(codes, x, stride, dots);
-  } else {
-    Isa::dot_int8(codes, x, stride, dots);
-  }
+  Isa::dot(Codec{}, codes, x, stride, dots);
   NIBBLE_UNROLL
   for (int v = 0; v < Width; ++v) {
     const Floats scale = Isa::load_halves(scales + v * Isa::kLanes);
@@ -30,32 +26,31 @@ NIBBLE_INLINE void add_block(const Half* scales, const uint8_t* codes, const Blo
 
 // `Tokens` tokens times the `Width` vectors of rows that start at `row`, over all the columns, in
 // each of `Panels` panels that lie `apart` bytes apart. `out` has a row for each panel and token.
-template <class Isa, int Bits, int Tokens, int Width, int Panels = 1>
+template <class Isa, class Codec, int Tokens, int Width, int Panels = 1>
 NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, ptrdiff_t apart,
                                 int row, const Block* x, float (*out)[kPanelRows]) {
-  constexpr int kBlockBytes = kPanelRows * kBlockColumns * Bits / 8;
   const ptrdiff_t blocks = matrix.columns / kBlockColumns;
   const int group_blocks = matrix.group_size / kBlockColumns;
 
   // A panel that takes several passes has each fetch a part of the next, so that memory never
   // idles.
   constexpr int kPasses = kPanelRows / (Width * Isa::kLanes);
-  constexpr int kFetched = (kScaleBytes + kBlockBytes) / kPasses;
+  constexpr int kFetched = (Codec::kScaleBytes + Codec::kBlockBytes) / kPasses;
   const ptrdiff_t ahead =
       kPasses == 1 ? kPrefetchBytes : matrix.panel_bytes + row * kPasses / kPanelRows * kFetched;
 
   typename Isa::Floats sums[Panels][Tokens][Width] = {};
   for (const Block* end = x + blocks; x < end;) {
     const Half* scales = reinterpret_cast<const Half*>(weights) + row;
-    weights += kScaleBytes;
+    weights += Codec::kScaleBytes;
 
-    for (int block = 0; block < group_blocks; ++block, ++x, weights += kBlockBytes) {
+    for (int block = 0; block < group_blocks; ++block, ++x, weights += Codec::kBlockBytes) {
       NIBBLE_UNROLL
       for (int p = 0; p < Panels; ++p) {
         asm volatile("" : "+r"(x));  // or the first panel's inputs are spilled for the second
         prefetch<kFetched>(weights + p * apart + ahead);
-        add_block<Isa, Bits>(scales + p * apart / 2, weights + p * apart + 4 * row, x, blocks,
-                             sums[p]);
+        add_block<Isa, Codec>(scales + p * apart / 2, weights + p * apart + 4 * row, x, blocks,
+                              sums[p]);
       }
     }
   }
@@ -68,7 +63,7 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
   }
 }
 
-template <class Isa, int Bits>
+template <class Isa, class Codec>
 void quantized_sums(const PanelProduct& p, const uint8_t* weights, ptrdiff_t token, int tokens,
                     float (*sums)[kPanelRows]) {
   const Block* x = static_cast<const Block*>(p.inputs) + token * (p.matrix.columns / kBlockColumns);
@@ -78,7 +73,7 @@ void quantized_sums(const PanelProduct& p, const uint8_t* weights, ptrdiff_t tok
     constexpr bool kFits = count == 1 || count * kWhole <= Isa::kTileTokens * Isa::kTileWidth;
     constexpr int kWidth = kFits ? kWhole : Isa::kTileWidth;
     for (int row = 0; row < kPanelRows; row += kWidth * Isa::kLanes) {
-      quantized_tile<Isa, Bits, count, kWidth>(p.matrix, weights, 0, row, x, sums);
+      quantized_tile<Isa, Codec, count, kWidth>(p.matrix, weights, 0, row, x, sums);
     }
   });
 }
@@ -95,16 +90,19 @@ void float_sums(const PanelProduct& p, const uint8_t* weights, ptrdiff_t token, 
 
 template <class Isa>
 void multiply_panel(const PanelProduct& p) {
-  // In the order of Encoding.
-  static constexpr decltype(&float_sums<Isa, float>) kSums[] = {
-      quantized_sums<Isa, 4>, quantized_sums<Isa, 8>, float_sums<Isa, float>, float_sums<Isa, Half>,
-      float_sums<Isa, BFloat16>};
+  const auto compute_sums = with_codec(p.matrix.encoding, [](auto codec) {
+    if constexpr (codec.kQuantized) {
+      return quantized_sums<Isa, decltype(codec)>;
+    } else {
+      return float_sums<Isa, typename decltype(codec)::Weight>;
+    }
+  });
   const uint8_t* weights = p.matrix.data + p.panel * p.matrix.panel_bytes;
 
   for (int token = 0; token < p.tokens; token += Isa::kTileTokens) {
     const int tokens = p.tokens - token < Isa::kTileTokens ? p.tokens - token : Isa::kTileTokens;
     alignas(64) float sums[Isa::kTileTokens][kPanelRows];
-    kSums[static_cast<int>(p.matrix.encoding)](p, weights, token, tokens, sums);
+    compute_sums(p, weights, token, tokens, sums);
     for (int t = 0; t < tokens; ++t)
       finish<Isa>(p.epilogue, p.panel, p.first_token + token + t, sums[t]);
   }
@@ -118,8 +116,11 @@ void multiply_pair(const PanelProduct& p, int partner) {
     multiply_panel<Isa>(p);
     multiply_panel<Isa>({p.matrix, p.inputs, p.epilogue, partner, p.first_token, p.tokens});
   } else {
-    const auto tile = p.matrix.encoding == Encoding::kInt4 ? quantized_tile<Isa, 4, 1, kWidth, 2>
-                                                           : quantized_tile<Isa, 8, 1, kWidth, 2>;
+    const auto tile = with_codec(p.matrix.encoding, [](auto codec) {
+      decltype(&quantized_tile<Isa, Int4, 1, kWidth, 2>) tile = nullptr;
+      if constexpr (codec.kQuantized) tile = quantized_tile<Isa, decltype(codec), 1, kWidth, 2>;
+      return tile;
+    });
     prefetch_outputs(p.epilogue, p.panel);
     prefetch_outputs(p.epilogue, partner);
     alignas(64) float sums[2][kPanelRows];

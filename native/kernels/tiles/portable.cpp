@@ -18,35 +18,19 @@ struct Portable : Vectors<4> {
     for (int lane = 0; lane < kLanes; ++lane) out[lane] = to_half(x[lane]);
   }
 
-  template <int Tokens, int Width, class Weight>
-  static void dot(const Weight& weight, const Block* x, ptrdiff_t stride,
+  template <class Codec, int Tokens, int Width>
+  static void dot(Codec, const uint8_t* codes, const Block* x, ptrdiff_t stride,
                   Ints (&dots)[Tokens][Width]) {
     for (int row = 0; row < Width * kLanes; ++row) {
       int16_t weights[kBlockColumns];
       NIBBLE_UNROLL
-      for (int column = 0; column < kBlockColumns; ++column) weights[column] = weight(row, column);
+      for (int i = 0; i < kBlockColumns; ++i) weights[i] = Codec::code(codes + 4 * row, i);
       for (int t = 0; t < Tokens; ++t) {
         int32_t sum = 0;
         for (int i = 0; i < kBlockColumns; ++i) sum += weights[i] * x[t * stride].codes[i];
         dots[t][row / kLanes][row % kLanes] = sum;
       }
     }
-  }
-
-  template <class Dots>
-  static void dot_int4(const uint8_t* codes, const Block* x, ptrdiff_t stride, Dots& dots) {
-    const auto weight = [&](int row, int column) {
-      return (codes[column / 8 * kQuadBytes + 4 * row + column % 4] >> (column & 4) & 15) - 8;
-    };
-    dot(weight, x, stride, dots);
-  }
-
-  template <class Dots>
-  static void dot_int8(const uint8_t* codes, const Block* x, ptrdiff_t stride, Dots& dots) {
-    const auto weight = [&](int row, int column) {
-      return static_cast<int8_t>(codes[column / 4 * kQuadBytes + 4 * row + column % 4]);
-    };
-    dot(weight, x, stride, dots);
   }
 };
 

@@ -24,7 +24,7 @@ template <class Isa>
 void quantize(const float* __restrict x, int blocks, Block* __restrict out, ptrdiff_t stride) {
   for (; blocks > 0; --blocks, x += kBlockColumns, out += stride) {
     const float largest = largest_magnitude(x, kBlockColumns);
-    out->offset = -8 * Isa::round_block(x, int8_factor(largest), out->codes);
+    out->offset = -Block::kOffset * Isa::round_block(x, int8_factor(largest), out->codes);
     out->scale = largest / 127;
   }
 }

@@ -1,6 +1,6 @@
-// An int4 panel times many tokens: each block of weights is unpacked once, and stays in place while
-// the tokens pass it. That saves the unpacking, and on AMD's cores loads from a fixed address are
-// also much cheaper than ones that stride.
+// A panel of narrow codes times many tokens: each block of weights is unpacked once, and stays in
+// place while the tokens pass it. That saves the unpacking, and on AMD's cores loads from a fixed
+// address are also much cheaper than ones that stride.
 //
 // The integer sums are exact and the float ones keep their order, so the result is the packed
 // product's to the bit.
@@ -46,9 +46,8 @@ NIBBLE_TILE void pass_tokens(const UnpackedBlock* weights, const Block* x, int t
   if (tokens % 2) unpacked_tile<Isa, 1>(weights, x, sums);
 }
 
-template <class Isa>
-void multiply_unpacked(const PanelProduct& p) {
-  constexpr int kBlockBytes = kPanelRows * kBlockColumns / 2;
+template <class Isa, class Codec>
+NIBBLE_TILE void unpacked_panel(const PanelProduct& p) {
   const uint8_t* packed = p.matrix.data + p.panel * p.matrix.panel_bytes;
   const Block* x = static_cast<const Block*>(p.inputs);
   UnpackedBlock weights;
@@ -60,16 +59,23 @@ void multiply_unpacked(const PanelProduct& p) {
     for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
       store(weights.scales + row, Isa::load_halves(reinterpret_cast<const Half*>(packed) + row));
     }
-    packed += kScaleBytes;
+    packed += Codec::kScaleBytes;
     for (int done = 0; done < p.matrix.group_size; done += kBlockColumns) {
-      prefetch<kBlockBytes>(packed + kPrefetchBytes);
-      Isa::unpack(packed, weights.codes);
+      prefetch<Codec::kBlockBytes>(packed + kPrefetchBytes);
+      Isa::unpack(Codec{}, packed, weights.codes);
       pass_tokens<Isa>(&weights, x, p.tokens, sums);
-      packed += kBlockBytes;
+      packed += Codec::kBlockBytes;
       x += p.tokens;
     }
   }
   for (int t = 0; t < p.tokens; ++t) finish<Isa>(p.epilogue, p.panel, p.first_token + t, sums[t]);
+}
+
+template <class Isa>
+void multiply_unpacked(const PanelProduct& p) {
+  with_codec(p.matrix.encoding, [&](auto codec) {
+    if constexpr (codec.kWorthUnpacking) unpacked_panel<Isa, decltype(codec)>(p);
+  });
 }
 
 }  // namespace nibble

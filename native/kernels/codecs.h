@@ -1,0 +1,72 @@
+// The weight formats. Each is one struct, which the shared loops take as a parameter.
+#pragma once
+
+#include <tuple>
+
+#include "kernels/matrix.h"
+
+namespace nibble {
+namespace {  // so that each set of tiles keeps its own copy of these functions
+
+// A weight is a code times its group's scale. A format adds `code(row, column)`, which reads one
+// code from the first byte of its row, and `kOffset`, which was added to each code to store it.
+template <int Bits>
+struct IntegerCodec {
+  static constexpr bool kQuantized = true;
+  static constexpr bool kWorthUnpacking = Bits < 8;
+  static constexpr int kLowest = -(1 << (Bits - 1));
+  static constexpr int kScaleBytes = kPanelRows * sizeof(Half);  // these open each group
+  static constexpr int kBlockBytes = kPanelRows * kBlockColumns * Bits / 8;
+
+  static constexpr int64_t panel_bytes(int64_t columns, int64_t group_size) {
+    return columns / group_size * kScaleBytes + columns / kBlockColumns * kBlockBytes;
+  }
+};
+
+struct Int4 : IntegerCodec<4> {
+  static constexpr int kOffset = 8;
+  static int code(const uint8_t* row, int column) {
+    return (row[column / 8 * kQuadBytes + column % 4] >> (column & 4) & 15) - kOffset;
+  }
+};
+
+struct Int8 : IntegerCodec<8> {
+  static constexpr int kOffset = 0;
+  static int code(const uint8_t* row, int column) {
+    return static_cast<int8_t>(row[column / 4 * kQuadBytes + column % 4]);
+  }
+};
+
+template <class Element>
+struct FloatCodec {
+  using Weight = Element;
+  static constexpr bool kQuantized = false, kWorthUnpacking = false;
+
+  static constexpr int64_t panel_bytes(int64_t columns, int64_t) {
+    return columns * kPanelRows * sizeof(Weight);
+  }
+};
+
+// An Encoding is an index into this list. Files hold it, so a new format goes at the end.
+using Codecs = std::tuple<Int4, Int8, FloatCodec<float>, FloatCodec<Half>, FloatCodec<BFloat16>>;
+constexpr int kEncodings = std::tuple_size_v<Codecs>;
+
+// Calls `function` with the encoding's codec.
+template <int Index = 0, class Function>
+constexpr auto with_codec(Encoding encoding, const Function& function) {
+  if constexpr (Index + 1 < kEncodings) {
+    if (encoding != Encoding{Index}) return with_codec<Index + 1>(encoding, function);
+  }
+  return function(std::tuple_element_t<Index, Codecs>{});
+}
+
+constexpr bool is_quantized(Encoding encoding) {
+  return with_codec(encoding, [](auto codec) { return codec.kQuantized; });
+}
+
+constexpr int64_t panel_bytes(Encoding encoding, int64_t columns, int64_t group_size) {
+  return with_codec(encoding, [&](auto codec) { return codec.panel_bytes(columns, group_size); });
+}
+
+}  // namespace
+}  // namespace nibble

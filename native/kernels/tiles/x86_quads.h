@@ -1,0 +1,19 @@
+// x86 multiplies unsigned bytes by signed ones. For a vector of rows, these read one quad of
+// columns as unsigned bytes: each code less its codec's lowest.
+#pragma once
+
+#include "kernels/tiles/vector.h"
+
+namespace nibble {
+
+template <class Ints>
+static NIBBLE_INLINE Ints unsigned_quad(Int4, const uint8_t* codes, int quad) {
+  return load<Ints>(codes + quad / 2 * kQuadBytes) >> (quad % 2 * 4) & 0x0f0f0f0f;
+}
+
+template <class Ints>
+static NIBBLE_INLINE Ints unsigned_quad(Int8, const uint8_t* codes, int quad) {
+  return load<Ints>(codes + quad * kQuadBytes) ^ ~0x7f7f7f7f;
+}
+
+}  // namespace nibble
