@@ -23,12 +23,12 @@ def arm(monkeypatch):
 def test_other_kernels_or_another_kl_fail(arm, kernels, kl, complaint):
     cpu, host = arm["Cpu"]("a53", "neon"), arm["Cpu"]("host")
     reports = {"host": {"float_kl": 0.1}, "a53": {"kernels": "neon", "float_kl": 0.114}}
-    arm["check"] = lambda cpu, *_: reports[cpu.name]
-    assert "KL 0.114" in arm["judge_artifact"](cpu, Path("default.pte"), host, "1")
+    arm["check"] = lambda cpu, *_: [reports[cpu.name]]
+    assert "KL 0.114" in arm["judge_artifacts"](cpu, [Path("default.pte")], host, "1")
 
     reports["a53"] = {"kernels": kernels, "float_kl": kl}
     with pytest.raises(arm["Failure"], match=complaint):
-        arm["judge_artifact"](cpu, Path("default.pte"), host, "1")
+        arm["judge_artifacts"](cpu, [Path("default.pte")], host, "1")
 
 
 @pytest.mark.parametrize(
@@ -80,5 +80,5 @@ def test_a_broken_neon_kernel_fails(tmp_path):
     assert done.returncode == 1
     assert "kernel test: FAILED" in done.stdout
     if "cortex-a53" in done.stdout:  # natively, Python has the installed kernels, not the copy's
-        assert "tiny default.pte: FAILED" in done.stdout
+        assert "tiny models: FAILED" in done.stdout
         assert "from the simulation" in done.stdout
