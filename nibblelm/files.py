@@ -102,8 +102,9 @@ def refuse_overwriting(outputs: Iterable[File], inputs: Iterable[File]) -> None:
 
 
 def make_parent(path: Path) -> None:
+    """Not the `new` of new/../file, or that path would come to name a file that nobody checked."""
     with suppress(FileExistsError):  # a file is in the way, as writing `path` will report
-        path.parent.mkdir(parents=True, exist_ok=True)
+        Path(os.path.realpath(path.parent)).mkdir(parents=True, exist_ok=True)
 
 
 @contextmanager

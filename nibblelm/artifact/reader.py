@@ -65,6 +65,12 @@ class Artifact:
     def program_file(self) -> ProgramFile:
         return ProgramFile(self.path, self.manifest.program.bytes)
 
+    def verified(self) -> "Artifact":
+        """Raises unless the program has its checksum. Only the first call for a file reads it."""
+        if not self.program_file().has_digest(self.manifest.program.sha256):
+            raise damaged(self.path, "its program does not match its checksum")
+        return self
+
     def is_intact(self) -> bool:
         """Whether the program has the checksum that it had at export. This reads all of it."""
         return self.program_file().digest() == self.manifest.program.sha256

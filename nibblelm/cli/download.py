@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     if names.is_artifact(args.model):
         from nibblelm.artifact.reader import Artifact
 
-        Artifact.open(download_artifact(origin, source))
+        Artifact.open(download_artifact(origin, source)).verified()
     else:
         import_extra("using a checkpoint", "export", "torch", "safetensors")
 

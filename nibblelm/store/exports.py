@@ -107,7 +107,7 @@ class CachedExport:
             inputs = "*"  # the download was deleted, which makes its export no worse
         for path in exports_of(full_name(self.origin), f"{self._settings(calibrate)}-{inputs}"):
             try:
-                return Artifact.open(path)
+                return Artifact.open(path).verified()
             except NibbleError:  # damaged, or of another format: make it again
                 continue
         return None

@@ -6,7 +6,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+from nibblelm import NibbleError
 from nibblelm.batch.results import open_results
+from nibblelm.chat.transcript import Transcript, save_transcript
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.files import replacing
 from nibblelm.store.inputs import local_files
@@ -53,3 +57,12 @@ def test_a_file_whose_owner_a_container_does_not_know_is_rewritten(tmp_path, mon
     with replacing(path) as draft:
         draft.write_text("new")
     assert (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+def test_a_folder_that_is_made_opens_no_way_to_another_file(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    with pytest.raises(NibbleError, match="not a saved chat"):
+        save_transcript(Transcript(), tmp_path / "notes")
+    with pytest.raises(FileNotFoundError):
+        save_transcript(Transcript(), tmp_path / "new/../notes")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

@@ -429,3 +429,22 @@ def test_where_gives_a_script_the_bytes_of_a_path(tmp_path):
 def test_list_runs_without_torch_on_a_fresh_machine(cli_process):
     status, out, _ = cli_process("list", without=("torch",))
     assert (status, "smollm2-360m" in out, "MB" in out) == (0, True, False)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[2000] ^= 1
+    path.write_bytes(content)
+
+
+def test_a_cached_export_with_a_flipped_bit_is_made_again(cli, folder, exported):
+    first = cli("generate", folder, *QUICK)
+    flip_a_bit(Path(cli("where", folder, "--exports").out.strip()))
+    again = cli("generate", folder, *QUICK)
+    assert (again.status, again.out, len(exported)) == (0, first.out, 2)
+
+
+def test_download_does_not_call_a_damaged_file_a_success(cli, hub, folder, tiny_artifact):
+    flip_a_bit(Path(shutil.copy(tiny_artifact, folder / "m.pte")))
+    publish(hub, "owner/tiny", folder)
+    cli("download", "hf:owner/tiny/m.pte").assert_refused("checksum")

@@ -1,6 +1,5 @@
 """From an artifact to the program of its back end."""
 
-from nibblelm.artifact.archive import damaged
 from nibblelm.artifact.integrity import Stamp
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError, OptionError
@@ -12,18 +11,16 @@ def load_program(
     artifact: Artifact, threads: int, kv_cache: str | None = None, verify: bool = True
 ) -> Program:
     """Without `verify`, a `fused` program is not hashed. The others are unsafe if damaged."""
-    path, manifest = artifact.path, artifact.manifest
     if kv_cache not in (None, "fp16", "int8"):
         raise OptionError(f"kv_cache must be 'fp16' or 'int8', not {kv_cache!r}.")
     try:
-        must_verify = verify or manifest.backend != "fused"
-        if must_verify and not artifact.program_file().has_digest(manifest.program.sha256):
-            raise damaged(path, "its program does not match its checksum")
+        if verify or artifact.manifest.backend != "fused":
+            artifact.verified()
         with native_section():
             return _load(artifact, threads, kv_cache)
     finally:  # the manifest, the tokenizer and the program must all come from one version
-        if Stamp.of(path) != artifact.stamp:
-            raise NibbleError(f"{path} changed while it was being loaded. Try again.")
+        if Stamp.of(artifact.path) != artifact.stamp:
+            raise NibbleError(f"{artifact.path} changed while it was being loaded. Try again.")
 
 
 def _load(artifact: Artifact, threads: int, kv_cache: str | None) -> Program:
