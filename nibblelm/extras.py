@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from traceback import walk_tb
 
 from nibblelm.errors import NibbleError
 
@@ -53,6 +52,8 @@ def importing_extra(what: str, extra: str, *packages: str) -> Iterator[None]:
 
 def _package_at_fault(error: Exception, packages: tuple[str, ...]) -> str | None:
     """The innermost that was being imported, and not one whose function that one called."""
+    from traceback import walk_tb  # it would slow `nibblelm --help`
+
     frames = (frame for frame, _ in walk_tb(error.__traceback__))
     modules = [f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"]
     if isinstance(error, ImportError) and error.name:

@@ -1,11 +1,8 @@
 """Serve a model through OpenAI's API, with a chat page."""
 
-import logging
 import os
 import re
-import secrets
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
 from dataclasses import replace
 
 from nibblelm.cli import flags, target
@@ -88,14 +85,6 @@ def host_name(text: str) -> str:
     return text.lower()
 
 
-class _Log(logging.Handler):
-    """Messages and tracebacks may quote a client or a manifest, so they are printed as any text."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with suppress(OSError):  # a closed stderr must not end the engine's thread
-            notify(self.format(record))
-
-
 def run(args: Namespace) -> None:
     sampling, template = flags.sampling_options(args), flags.template_options(args)
     api_key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
@@ -117,6 +106,9 @@ def run(args: Namespace) -> None:
         )
     require_extra("the server", "server", "fastapi", "uvicorn")
 
+    import logging
+
+    from nibblelm.cli.server_log import Log
     from nibblelm.runtime.model import responder_of
     from nibblelm.server.serve import is_local, listen, serve
 
@@ -127,10 +119,10 @@ def run(args: Namespace) -> None:
         if args.chat_template:
             model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
         if settings.api_key is None and not (args.no_api_key or is_local(listener)):
-            settings = replace(settings, api_key=f"sk-{secrets.token_hex(24)}")
+            settings = replace(settings, api_key=f"sk-{os.urandom(24).hex()}")
             notify(f"Clients must send this API key: {settings.api_key}")
         address, number = listener.getsockname()[:2]
         url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
         banner = f"Serving {model.manifest.model} at {url} (the API is under /v1). Ctrl-C stops it."
-        logging.basicConfig(format="%(message)s", handlers=[_Log()], force=True)
+        logging.basicConfig(format="%(message)s", handlers=[Log()], force=True)
         serve(model, listener, settings, on_ready=lambda: notify(banner))

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.server import CHAT, serving
 from nibblelm.cli import build_parser, main
-from nibblelm.cli.server import _Log
+from nibblelm.cli.server_log import Log
 
 KEY = {"Authorization": "Bearer sesame"}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -153,7 +153,7 @@ def test_off_loopback_a_key_is_made_and_printed(tiny_artifact, monkeypatch, caps
 def test_the_log_spells_out_escape_sequences(monkeypatch, capsys):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     failure = (ValueError, ValueError("\x1b[2J"), None)
-    _Log().handle(logging.makeLogRecord({"msg": "\x1b]0;title\x07", "exc_info": failure}))
+    Log().handle(logging.makeLogRecord({"msg": "\x1b]0;title\x07", "exc_info": failure}))
     assert capsys.readouterr().err == "\\x1b]0;title\\x07\nValueError: \\x1b[2J\n"
 
 
