@@ -1,7 +1,7 @@
 """The exports of a real model that the stages of `make test` share. Each is made once.
 
 Whoever first asks for a file exports it, and the others wait. A file is kept for as long as the
-package and its dependencies stay as they were. Run as a script, this makes sure of them all.
+package and its dependencies stay as they were. As a script, it exports those that are missing.
 """
 
 import hashlib
