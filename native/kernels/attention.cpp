@@ -11,7 +11,10 @@ namespace {
 
 // Softmax is taken over fixed spans of positions, which are then merged in order. So the result is
 // the same whether one thread walks a query's spans or several share them.
-constexpr int kSpanTokens = 8 * kPageTokens;
+constexpr int kSpanPages = 8, kSpanTokens = kSpanPages * kPageTokens;
+
+// Each page of an int8 cache has two vectors in the basis of its reference key.
+constexpr int kSpanBasis = 2 * kSpanPages;
 
 // About this many queries read each key and value together.
 constexpr int kTileQueries = 24;
@@ -41,13 +44,15 @@ class AttentionKernel {
       : executor_(executor),
         tiles_(executor.tiles),
         a_(attention),
+        int8_(a_.cache.type == CacheType::kInt8),
         group_(a_.heads / a_.kv_heads),
         stride_(head_stride(a_.head_dim)),
         tile_tokens_(std::min(a_.tokens, std::max(1, kTileQueries / group_))),
         tile_queries_(tile_tokens_ * group_),
         partial_size_(round_up(tile_queries_ * (stride_ + 2), kWidestVector)),
         queries_(executor.inputs.take<float>(int64_t{a_.tokens} * a_.heads * stride_)),
-        working_size_(tile_queries_ * kSpanTokens + 2 * partial_size_),
+        working_size_(tile_queries_ * kSpanTokens + 2 * partial_size_ +
+                      kSpanBasis * (stride_ + tile_queries_)),
         working_(executor.working.take<float>(executor.pool.size() * working_size_)) {}
 
   void run() {
@@ -95,7 +100,7 @@ class AttentionKernel {
   // sums += left * a page's keys or values, while those that are read `next` are fetched.
   void multiply(const float* left, int left_stride, const uint8_t* right, const uint8_t* next,
                 float* sums, int sums_stride, int rows, int columns, int depth) const {
-    if (a_.cache.type == CacheType::kInt8) {
+    if (int8_) {
       tiles_.multiply_bytes({left, left_stride, reinterpret_cast<const int8_t*>(right), columns,
                              sums, sums_stride, rows, columns, depth, next - right});
     } else {
@@ -105,12 +110,30 @@ class AttentionKernel {
   }
 
   // Each position of an int8 page has a scale, which goes into its column of the scores.
-  void apply_scales(uint8_t* codes, uint8_t* next, float* scores, int rows, int width) const {
-    if (a_.cache.type != CacheType::kInt8) return;
-    for (int at : {0, kPageTokens / 2}) __builtin_prefetch(a_.cache.scales(next) + at);
-    const float* __restrict scales = a_.cache.scales(codes);
+  static void apply_scales(const BFloat16* stored, float* scores, int rows, int width) {
+    float scales[kPageTokens];
+    for (int i = 0; i < kPageTokens; ++i) scales[i] = to_float(stored[i]);
     for (; rows > 0; --rows, scores += width) {
       for (int i = 0; i < kPageTokens; ++i) scores[i] *= scales[i];
+    }
+  }
+
+  // Turns the products with a span's int8 codes into products with its keys. See Int8Extras.
+  void restore_scores(const QueryTile& tile, const int32_t* pages, int width, int thread) const {
+    const int count = width / kPageTokens, rows = tile.tokens * group_;
+    float* basis = scores_of(thread) + tile_queries_ * kSpanTokens + 2 * partial_size_;
+    float* dots = basis + kSpanBasis * stride_;  // [rows, kSpanBasis]
+    for (int i = 0; i < count; ++i) {
+      a_.cache.extras(pages[i], tile.kv_head).read_basis(stride_, basis + 2 * i * stride_);
+    }
+    tiles_.dot_rows({queries(tile.kv_head, tile.first_token), stride_, basis, stride_, dots,
+                     kSpanBasis, rows, 2 * count, stride_});
+    for (int i = 0; i < count; ++i) {
+      const Int8Extras& extras = a_.cache.extras(pages[i], tile.kv_head);
+      float* scores = scores_of(thread) + i * kPageTokens;
+      apply_scales(extras.key_scales, scores, rows, width);
+      tiles_.multiply_halves({dots + 2 * i, kSpanBasis, extras.coefficients[0], kPageTokens, scores,
+                              width, rows, kPageTokens, 2});
     }
   }
 
@@ -130,7 +153,8 @@ class AttentionKernel {
     }
   }
 
-  void attend_span(const QueryTile& tile, int span, float* scores, const Partial& out) const {
+  void attend_span(const QueryTile& tile, int span, int thread, const Partial& out) const {
+    float* scores = scores_of(thread);
     const int first = tile.span_start(span), count = std::min(kSpanTokens, tile.end - first);
     const int width = round_up(count, kPageTokens), rows = tile.tokens * group_;
     const int32_t* pages = a_.pages(tile.first_token) + first / kPageTokens;
@@ -138,20 +162,26 @@ class AttentionKernel {
     const auto values = [&](int at) {
       return a_.cache.values(pages[at / kPageTokens], tile.kv_head);
     };
+    const auto extras = [&](int at) {
+      return &a_.cache.extras(pages[at / kPageTokens], tile.kv_head);
+    };
 
     std::fill_n(scores, rows * width, 0.0f);
     for (int at = 0, after = kPageTokens; at < count; at = after, after += kPageTokens) {
       uint8_t* next = after < count ? keys(after) : values(0);
+      for (int byte = 0; int8_ && byte < Int8Extras::bytes(stride_); byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(extras(at)) + byte);
+      }
       multiply(queries(tile.kv_head, tile.first_token), stride_, keys(at), next, scores + at, width,
                rows, kPageTokens, stride_);
-      apply_scales(keys(at), next, scores + at, rows, width);
     }
+    if (int8_) restore_scores(tile, pages, width, thread);
     softmax(tile, first, count, scores, out);
     std::fill_n(out.sums, rows * stride_, 0.0f);
     for (int at = 0, after = kPageTokens; at < count; at = after, after += kPageTokens) {
       // After the last values come the next span's keys, if there is one.
       uint8_t* next = after < count ? values(after) : keys(first + after < tile.end ? after : at);
-      apply_scales(values(at), next, scores + at, rows, width);
+      if (int8_) apply_scales(extras(at)->value_scales, scores + at, rows, width);
       multiply(scores + at, width, values(at), next, out.sums, stride_, rows, stride_,
                std::min(kPageTokens, count - at));
     }
@@ -186,9 +216,9 @@ class AttentionKernel {
     executor_.pool.run(tiles.size(), [&](int task, int thread) {
       const QueryTile& tile = tiles[task];
       const Partial merged = partial_of(thread, 0), next = partial_of(thread, 1);
-      attend_span(tile, 0, scores_of(thread), merged);
+      attend_span(tile, 0, thread, merged);
       for (int span = 1; span < tile.spans(); ++span) {
-        attend_span(tile, span, scores_of(thread), next);
+        attend_span(tile, span, thread, next);
         merge(tile, next, merged);
       }
       write_output(tile, merged);
@@ -207,7 +237,7 @@ class AttentionKernel {
     executor_.pool.run(tiles.size() * spans, [&](int task, int thread) {
       const int tile = task / spans, span = task % spans;
       if (span >= tiles[tile].spans()) return;
-      attend_span(tiles[tile], span, scores_of(thread), partial(tile, span));
+      attend_span(tiles[tile], span, thread, partial(tile, span));
     });
     for (size_t tile = 0; tile < tiles.size(); ++tile) {
       for (int span = 1; span < tiles[tile].spans(); ++span) {
@@ -220,6 +250,7 @@ class AttentionKernel {
   Executor& executor_;
   const Tiles& tiles_;
   const Attention& a_;
+  const bool int8_;
   const int group_;  // query heads to a key-value head
   const int stride_;
   const int tile_tokens_;
@@ -227,7 +258,7 @@ class AttentionKernel {
   const int64_t partial_size_;
   float* const queries_;  // [kv_heads, tokens, group, stride]
   const int64_t working_size_;
-  float* const working_;  // for each thread, a span's scores and two partials
+  float* const working_;  // for each thread, a span's scores, two partials, a basis and its dots
 };
 
 }  // namespace

@@ -12,12 +12,44 @@ enum class CacheType { kFp16, kInt8 };
 // Heads are padded so that a vector never straddles two values.
 static constexpr int head_stride(int head_dim) { return round_up(head_dim, kWidestVector); }
 
+// What an int8 page holds for a head, beside its codes.
+//
+// Keys share a large part, such as a bias, which would set their scales and drown the rest. So the
+// page's first key is kept as a reference, and each key is stored as
+//
+//   coefficient * reference + scale * codes
+//
+// The two channels of a RoPE pair lie side by side as one complex number. The coefficient is
+// complex too, so it follows the reference as RoPE rotates it. It is fitted by least squares, so
+// what is left for the codes is never larger than the key.
+struct Int8Extras {
+  BFloat16 key_scales[kPageTokens], value_scales[kPageTokens];
+  Half coefficients[2][kPageTokens];  // the real parts, then the imaginary ones
+
+  static constexpr int64_t bytes(int stride) {
+    return sizeof(Int8Extras) + stride * sizeof(BFloat16);
+  }
+
+  // [head_stride], which follows this struct.
+  BFloat16* reference() { return reinterpret_cast<BFloat16*>(this + 1); }
+
+  // Writes [2, stride]: the reference, and the reference times the imaginary unit.
+  void read_basis(int stride, float* __restrict basis) {
+    for (int i = 0; i < stride; ++i) basis[i] = to_float(reference()[i]);
+    for (int i = 0; i < stride; i += 2) {
+      basis[stride + i] = -basis[i + 1];
+      basis[stride + i + 1] = basis[i];
+    }
+  }
+};
+
 // What one layer takes of a page. The types never take the same, so a cache's shape tells which.
 static constexpr int64_t cache_layer_bytes(int64_t kv_heads, int head_dim,
                                            CacheType type = CacheType::kFp16) {
   const int stride = head_stride(head_dim);
-  const int64_t vector = type == CacheType::kInt8 ? stride + sizeof(float) : stride * sizeof(Half);
-  return kv_heads * 2 * kPageTokens * vector;
+  const int64_t elements = 2 * kPageTokens * stride;
+  return kv_heads * (type == CacheType::kInt8 ? elements + Int8Extras::bytes(stride)
+                                              : elements * sizeof(Half));
 }
 
 // One layer's view of the cache. A page holds all the layers, so copying one is a single memcpy.
@@ -33,13 +65,15 @@ struct LayerCache {
   }
 
   // [kPageTokens, head_stride]
-  uint8_t* values(int page, int kv_head) const {
-    return keys(page, kv_head) + cache_layer_bytes(1, head_dim, type) / 2;
+  uint8_t* values(int page, int kv_head) const { return keys(page, kv_head) + keys_bytes(); }
+
+  // Of an int8 cache only.
+  Int8Extras& extras(int page, int kv_head) const {
+    return *reinterpret_cast<Int8Extras*>(values(page, kv_head) + keys_bytes());
   }
 
-  // [kPageTokens], which follow int8 keys and values alike.
-  float* scales(uint8_t* codes) const {
-    return reinterpret_cast<float*>(codes + kPageTokens * head_stride(head_dim));
+  int keys_bytes() const {
+    return kPageTokens * head_stride(head_dim) * (type == CacheType::kInt8 ? 1 : sizeof(Half));
   }
 };
 

@@ -26,17 +26,49 @@ void spread(float* x, int count) {
   for (int i = 0; i < count; ++i) x[i] *= factor;
 }
 
-// Returns the scale.
-float round_to_bytes(const float* x, int count, int8_t* codes, int stride) {
-  const float largest = largest_magnitude(x, count), inverse = int8_factor(largest);
+// Moves the two channels of each RoPE pair side by side. `spread` keeps them a pair.
+void interleave(float* x, int half) {
+  float halves[kMaxHeadDim];
+  std::copy_n(x, 2 * half, halves);
+  for (int i = 0; i < half; ++i) {
+    x[2 * i] = halves[i];
+    x[2 * i + 1] = halves[half + i];
+  }
+}
+
+// Takes from the key its projection on `direction`, and returns the coefficient of that.
+Half project_out(const float* direction, int count, float* __restrict key) {
+  float dot = 0, squares = 0;
+  for (int i = 0; i < count; ++i) {
+    dot += key[i] * direction[i];
+    squares += direction[i] * direction[i];
+  }
+  const Half coefficient =
+      to_half(squares > 0 ? std::clamp(dot / squares, -kLargestHalf, kLargestHalf) : 0);
+  for (int i = 0; i < count; ++i) key[i] -= to_float(coefficient) * direction[i];
+  return coefficient;
+}
+
+// Returns the scale. That is rounded down by less than 1 part in 128, so no code passes 127.
+BFloat16 round_to_bytes(const float* x, int count, int8_t* codes, int stride) {
+  const BFloat16 scale = to_bfloat16(largest_magnitude(x, count) / 126);
+  const float inverse = int8_factor(127 * to_float(scale));
   for (int i = 0; i < count; ++i) codes[i * stride] = round_to_int8(x[i] * inverse);
-  return largest / 127;
+  return scale;
 }
 
 class Writer {
  public:
   Writer(const Tiles& tiles, const Attention& attention, float* queries)
       : tiles_(tiles), a_(attention), stride_(head_stride(a_.head_dim)), queries_(queries) {}
+
+  // For the first token of an int8 page.
+  void write_reference(int token, int kv_head) const {
+    float key[kMaxHeadDim];
+    read_turned(token, a_.heads + kv_head, a_.k_gain, key);
+    std::transform(key, key + stride_, a_.cache.extras(page_of(token), kv_head).reference(),
+                   to_bfloat16);
+  }
 
   void write(int token, int kv_head) const {
     const int group = a_.heads / a_.kv_heads;
@@ -48,13 +80,18 @@ class Writer {
     read_turned(token, a_.heads + kv_head, a_.k_gain, key);
     pad(std::copy_n(head(token, a_.heads + a_.kv_heads + kv_head), a_.head_dim, value));
 
-    const int page = a_.pages(token)[a_.positions[token] / kPageTokens];
-    const int slot = a_.positions[token] % kPageTokens;
+    const int page = page_of(token), slot = a_.positions[token] % kPageTokens;
     uint8_t *keys = a_.cache.keys(page, kv_head), *values = a_.cache.values(page, kv_head);
     if (a_.cache.type == CacheType::kInt8) {
-      a_.cache.scales(keys)[slot] =
+      Int8Extras& extras = a_.cache.extras(page, kv_head);
+      float basis[2 * kMaxHeadDim];
+      extras.read_basis(stride_, basis);
+      for (int part : {0, 1}) {
+        extras.coefficients[part][slot] = project_out(basis + part * stride_, stride_, key);
+      }
+      extras.key_scales[slot] =
           round_to_bytes(key, stride_, reinterpret_cast<int8_t*>(keys) + slot, kPageTokens);
-      a_.cache.scales(values)[slot] =
+      extras.value_scales[slot] =
           round_to_bytes(value, stride_, reinterpret_cast<int8_t*>(values) + slot * stride_, 1);
     } else {
       Half halves[kMaxHeadDim];
@@ -66,6 +103,7 @@ class Writer {
   }
 
  private:
+  int page_of(int token) const { return a_.pages(token)[a_.positions[token] / kPageTokens]; }
   const float* head(int token, int index) const {
     return a_.qkv + (int64_t{token} * (a_.heads + 2 * a_.kv_heads) + index) * a_.head_dim;
   }
@@ -92,7 +130,10 @@ class Writer {
       std::copy_n(x, dim, out);
     }
     pad(out + dim);
-    if (a_.cache.type == CacheType::kInt8) spread(out, stride_);
+    if (a_.cache.type == CacheType::kInt8) {
+      interleave(out, half);
+      spread(out, stride_);
+    }
   }
 
   const Tiles& tiles_;
@@ -105,6 +146,13 @@ class Writer {
 
 void write_tokens(Executor& executor, const Attention& attention, float* queries) {
   const Writer writer(executor.tiles, attention, queries);
+  if (attention.cache.type == CacheType::kInt8) {
+    // These come first, because a page's other tokens may fall to another thread.
+    for (int token = 0; token < attention.tokens; ++token) {
+      if (attention.positions[token] % kPageTokens != 0) continue;
+      for (int head = 0; head < attention.kv_heads; ++head) writer.write_reference(token, head);
+    }
+  }
   const int runs = ceil_div(attention.tokens, kPageTokens);
   executor.pool.run(attention.kv_heads * runs, [&](int task, int) {
     const int first = task % runs * kPageTokens;

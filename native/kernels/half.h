@@ -34,6 +34,11 @@ static inline float to_float(Half x) {
   return bit_cast<float>(finite | special | (bits & 0x8000) << 16);
 }
 
+// Rounds toward zero.
+static inline BFloat16 to_bfloat16(float x) {
+  return static_cast<BFloat16>(bit_cast<uint32_t>(x) >> 16);
+}
+
 // Rounds to nearest even. `x` is NaN or at most kLargestHalf in magnitude.
 static inline Half to_half(float x) {
   if (x != x) return Half{0x7e00};

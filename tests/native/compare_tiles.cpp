@@ -3,6 +3,7 @@
 // in seconds under an emulator. Its argument is the count of threads. Exits with 1 on a difference.
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <cstdio>
 #include <limits>
 #include <random>
@@ -45,14 +46,6 @@ void append(std::vector<uint8_t>& bytes, T value) {
   std::memcpy(&bytes[bytes.size() - sizeof value], &value, sizeof value);
 }
 
-void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<float>) { append(bytes, x); }
-void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<Half>) {
-  append(bytes, to_half(x));
-}
-void append_float(std::vector<uint8_t>& bytes, float x, FloatCodec<BFloat16>) {
-  append<uint16_t>(bytes, bit_cast<uint32_t>(x) >> 16);
-}
-
 // `extreme` gives the codes of largest magnitude, which would overflow a sum that is too narrow.
 std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extreme) {
   std::vector<uint8_t> bytes;
@@ -65,7 +58,9 @@ std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extrem
           bytes.push_back(extreme ? extreme_byte : random.between(0, 255));
         }
       } else {
-        append_float(bytes, random.real(1), codec);
+        using Weight = typename decltype(codec)::Weight;
+        const float x = random.real(1);
+        append(bytes, std::get<Weight>(std::tuple{x, to_half(x), to_bfloat16(x)}));
       }
     });
   }
@@ -116,10 +111,12 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
   for (Half& value : memory) value = to_half(random.real(1));
   const LayerCache cache{reinterpret_cast<uint8_t*>(memory.data()), page_bytes, head_dim, type};
   for (int i = 0; type == CacheType::kInt8 && i < pages * kv_heads; ++i) {
-    const int page = i / kv_heads, head = i % kv_heads;
-    for (uint8_t* codes : {cache.keys(page, head), cache.values(page, head)}) {
-      std::generate_n(cache.scales(codes), kPageTokens, [&] { return random.real(0.01f); });
+    Int8Extras& extras = cache.extras(i / kv_heads, i % kv_heads);
+    for (BFloat16* scales : {extras.key_scales, extras.value_scales}) {
+      std::generate_n(scales, kPageTokens, [&] { return to_bfloat16(random.real(0.01f)); });
     }
+    std::generate_n(extras.reference(), head_stride(head_dim),
+                    [&] { return to_bfloat16(random.real(1)); });
   }
   std::vector<int32_t> table(pages), positions(tokens), sequences(tokens);
   for (int page = 0; page < pages; ++page) table[page] = pages - 1 - page;
@@ -138,6 +135,56 @@ Floats run_attention(Executor& executor, int seed, int chunk) {
                       normalized ? &gains[head_dim] : nullptr, 1e-5f, &y[at * heads * head_dim]});
   }
   return y;
+}
+
+// Keys with biases of hundreds in a few slowly rotating channels, far into a sequence. Returns how
+// far attention over an int8 cache is from the exact result, relative to the size of that.
+double error_under_key_bias(Executor& executor, int chunk) {
+  constexpr int kDim = 64, kHalf = kDim / 2, kFirst = 4096, kTokens = 70;
+  constexpr float kScale = 0.125f;
+  Random random(0);
+  Floats qkv = random.reals(kTokens * 3 * kDim), rope(kTokens * kDim), frequencies(kHalf);
+  for (int i = 0; i < kHalf; ++i) frequencies[i] = std::pow(1e6f, -1.0f * i / kHalf);
+  std::vector<int32_t> positions(kTokens), sequences(kTokens), table(kFirst / kPageTokens);
+  table.insert(table.end(), {2, 0, 1});
+  for (int t = 0; t < kTokens; ++t) {
+    float *query = &qkv[t * 3 * kDim], *key = query + kDim;
+    for (int i : {kHalf - 4, kHalf - 1, kDim - 2}) query[i] += 10, key[i] += 300;
+    positions[t] = kFirst + t;
+    rope_angles(positions[t], frequencies.data(), kHalf, &rope[t * kDim]);
+  }
+  const int64_t page_bytes = cache_layer_bytes(1, kDim, CacheType::kInt8);
+  std::vector<uint8_t> memory(3 * page_bytes);
+  const LayerCache cache{memory.data(), page_bytes, kDim, CacheType::kInt8};
+  Floats y(kTokens * kDim);
+  constexpr int kWindow = 40;
+  for (int at = 0; at < kTokens; at += chunk) {
+    attend(executor, {std::min(chunk, kTokens - at), 1, 1, kDim, &qkv[at * 3 * kDim],
+                      &rope[at * kDim], &positions[at], &sequences[at], table.data(), 0, cache,
+                      kScale, kWindow, nullptr, nullptr, 0, &y[at * kDim]});
+  }
+
+  const auto rotated = [&](int token, int head, int pair) {
+    const float *x = &qkv[(token * 3 + head) * kDim + pair], *angle = &rope[token * kDim + pair];
+    return std::complex<double>(x[0], x[kHalf]) * std::complex<double>(angle[0], angle[kHalf]);
+  };
+  double errors = 0, squares = 0;
+  for (int t = kWindow - 1; t < kTokens; ++t) {  // whose windows hold only these tokens
+    double total = 0, sums[kDim] = {};
+    for (int seen = t + 1 - kWindow; seen <= t; ++seen) {
+      double score = 0;
+      for (int i = 0; i < kHalf; ++i)
+        score += (rotated(t, 0, i) * conj(rotated(seen, 1, i) - rotated(t, 1, i))).real();
+      const double weight = std::exp(score * kScale);
+      total += weight;
+      for (int i = 0; i < kDim; ++i) sums[i] += weight * qkv[(seen * 3 + 2) * kDim + i];
+    }
+    for (int i = 0; i < kDim; ++i) {
+      errors += std::pow(y[t * kDim + i] - sums[i] / total, 2);
+      squares += std::pow(sums[i] / total, 2);
+    }
+  }
+  return std::sqrt(errors / squares);
 }
 
 // The two products of attention over a float cache: scores, then weighted values.
@@ -248,6 +295,12 @@ int count_differences(const char* name, int threads) {
       const int chunk = seed % 4 == 2 ? kAllTokens : 1 + seed % 3;
       expect(identical(whole, c.run(threaded, seed, chunk)), "depends on batch or threads");
     }
+  }
+  const double error = error_under_key_bias(executor, kAllTokens);
+  if (!(error < 0.02) || error != error_under_key_bias(threaded, 7)) {
+    std::printf("%s: an int8 cache under key biases is off by %g, or depends on batch or threads\n",
+                name, error);
+    ++differences;
   }
   return differences;
 }

@@ -205,6 +205,54 @@ def test_an_int8_cache_is_close_to_the_definition(kernels, seed):
     assert 1e-3 < (actual - expected).norm() / expected.norm() < 1.5e-2
 
 
+def exact_attention(qkv, rope, window):
+    """One head, in float64 and with no cache."""
+    queries, keys, values = qkv.double().chunk(3, dim=1)
+    turns = torch.complex(*rope.double().chunk(2, dim=1))
+    queries, keys = (torch.complex(*x.chunk(2, dim=1)) * turns for x in (queries, keys))
+    scores = (queries @ keys.conj().T).real / 8
+    seen = torch.ones_like(scores, dtype=torch.bool).tril().triu(1 - (window or len(qkv)))
+    return scores.masked_fill(~seen, -np.inf).softmax(-1) @ values
+
+
+@pytest.mark.parametrize(
+    ("channels", "query_bias", "length", "window"),
+    [
+        pytest.param([31], 0, 200, 0, id="one slow channel"),
+        pytest.param([28, 31, 62], 10, 2100, 0, id="large queries, late positions"),
+        pytest.param([28, 31, 62], 10, 600, 45, id="a window"),
+        pytest.param([*range(26, 32), *range(58, 64)], 0, 200, 0, id="many slow channels"),
+        pytest.param([0], 0, 200, 0, id="the fastest channel"),
+    ],
+)
+def test_an_int8_cache_is_close_under_large_key_biases(channels, query_bias, length, window):
+    torch.manual_seed(0)
+    qkv = torch.randn(length, 3, 64)
+    qkv[:, 1, channels] += 300
+    qkv[:, 0, [(channel + 32) % 64 for channel in channels]] = 0
+    qkv[:, 0, channels] = query_bias
+    qkv, positions = qkv.flatten(1), torch.arange(length, dtype=torch.int32)
+    rope = operators.rope_v1(positions, 1e6 ** -(torch.arange(32) / 32))
+    table = torch.randperm(-(-length // _native.PAGE_TOKENS), dtype=torch.int32)
+    cache = torch.zeros(len(table), 1, _native.cache_layer_bytes(1, 64, True), dtype=torch.uint8)
+    places = (cache, 0, table[None], torch.zeros_like(positions), positions, window)
+    actual = native("attention_v1", [1, 1, 64, 1 / 8, qkv, rope, *places, None, None, 0.0])
+    expected = exact_attention(qkv, rope, window)
+    assert (actual - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("size", [0, 1e-30, 1e-8, 1e6])
+def test_an_unusual_first_key_does_not_spoil_its_int8_page(size):
+    results = []
+    for int8 in (False, True):
+        case = Sequences(0, [32], window=8, int8=int8)
+        heads, kv_heads, head_dim, _ = case.heads
+        case.qkv[0][0, heads * head_dim : (heads + kv_heads) * head_dim] *= size
+        results.append(native("attention_v1", case.call(case.new_cache(), case.tokens()))[8:])
+    expected, actual = results
+    assert (actual - expected).norm() < 1.5e-2 * expected.norm()
+
+
 def test_a_windowed_step_reads_no_span_before_its_window():
     case = Sequences(0, [600], window=40)
     cache, tokens = case.new_cache(), case.tokens()
@@ -226,10 +274,10 @@ def test_values_of_any_size_are_cached_as_the_nearest_half(kernels):
 
 
 @every_kernel
-@pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 0, 5, 300])))
+@pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 0, 5, 300, 45])))
 def test_attention_is_the_same_in_any_chunks_and_threads(kernels, seed, window):
     rng = random.Random(seed)
-    case = Sequences(seed, [600, 40], window, normalized=seed % 2, int8=seed in (1, 2))
+    case = Sequences(seed, [600, 40], window, normalized=seed % 2, int8=seed in (1, 2, 5))
     whole = native("attention_v1", case.call(case.new_cache(), case.tokens()), kernels, threads=1)
     cache, pending, pieces = case.new_cache(), case.tokens(), []
     while pending:
