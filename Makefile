@@ -17,7 +17,10 @@ demo: $(INSTALLED)
 	$(BIN)/nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
 	$(BIN)/nibblelm generate smol.pte --prompt "The capital of France is"
 
+# All that the tests need. The builds are kept in build/, and only what changed is compiled again.
 install: $(INSTALLED) browser
+	@ci/stage arm-build $(BIN)/python ci/arm --build-only
+	@ci/stage test-builds $(BIN)/python -m tests.prebuild
 
 # The stages run side by side, each on one thread, and ci/exports.py makes each export once for all.
 STAGES := OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs

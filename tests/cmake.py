@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import distribution
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,3 +19,11 @@ def build(source, name, settings, *targets):
         subprocess.run([cmake, "-S", source, "-B", folder, "-GNinja", *options], check=True)
         subprocess.run([cmake, "--build", folder, "--target", *targets], check=True)
     return folder
+
+
+def build_example():
+    settings = {
+        "EXECUTORCH_ROOT": distribution("executorch").locate_file("executorch"),
+        "CMAKE_DISABLE_FIND_PACKAGE_Python": "ON",
+    }
+    return build(ROOT / "native/example", "example", settings, "all")

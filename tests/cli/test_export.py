@@ -119,8 +119,8 @@ def test_an_export_without_room_keeps_the_earlier_file(cli, tiny_checkpoint, ear
     outcome.assert_refused(earlier, "too large")
 
 
-def test_a_missing_output_folder_is_named(cli, tiny_checkpoint, tmp_path):
-    output = tmp_path / "absent" / "m.pte"
+def test_an_output_folder_that_cannot_be_made_is_named(cli, tiny_checkpoint, earlier):
+    output = earlier / "model.pte"
     cli("export", tiny_checkpoint, "--output-pte-path", output).assert_refused(output)
 
 

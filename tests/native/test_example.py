@@ -2,23 +2,18 @@
 
 import random
 import subprocess
-from importlib.metadata import distribution
 
 import pytest
 
 import nibblelm
-from tests.cmake import ROOT, build
+from tests.cmake import build_example
 
 pytestmark = pytest.mark.real_model  # for its build
 
 
 @pytest.fixture(scope="module")
 def generate():
-    settings = {
-        "EXECUTORCH_ROOT": distribution("executorch").locate_file("executorch"),
-        "CMAKE_DISABLE_FIND_PACKAGE_Python": "ON",
-    }
-    folder = build(ROOT / "native/example", "example", settings, "all")
+    folder = build_example()
 
     def generate(*arguments):
         command = [folder / "generate", *map(str, arguments)]
