@@ -42,7 +42,7 @@ pytest: $(INSTALLED)
 	@ci/stage pytest $(PYTEST) -m "$(MARKS)"
 
 gibberish: $(INSTALLED)
-	@PATH="$(abspath $(BIN)):$$PATH" ci/stage gibberish sh -ec 'python ci/exports.py; ci/gibberish --reuse'
+	@ci/stage gibberish $(BIN)/python ci/exports.py
 
 readme: $(INSTALLED)
 	@ci/stage readme $(BIN)/python ci/readme

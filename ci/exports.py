@@ -1,7 +1,8 @@
 """The exports of a real model that the stages of `make test` share. Each is made once.
 
 Whoever first asks for a file exports it, and the others wait. A file is kept for as long as the
-package and its dependencies stay as they were. As a script, it exports those that are missing.
+package and its dependencies stay as they were. Run as a script, this holds each to its baseline
+in ci/baselines, or with --update records that anew.
 """
 
 import hashlib
@@ -65,9 +66,16 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+def check(name: str, *flags: str) -> bool:
+    baseline = Path(__file__).with_name("baselines") / f"{name}.json"
+    command = ["check", exported(name), "--baseline", baseline, *flags]
+    print(f"{name}:", flush=True)
+    return subprocess.run([sys.executable, "-m", "nibblelm", *command]).returncode == 0
+
+
 if __name__ == "__main__":
     try:
-        for name in sys.argv[1:] or EXPORTS:
-            print(f"{exported(name)} is ready", flush=True)
+        failed = [name for name in EXPORTS if not check(name, *sys.argv[1:])]
     except ExportError as error:
         sys.exit(f"exports: {error}")
+    sys.exit(f"exports: {', '.join(failed)} failed" if failed else 0)

@@ -16,6 +16,7 @@ __all__ = [
     "OptionError",
     "PromptTooLongError",
     "Stream",
+    "check",
     "load",
 ]
 
@@ -23,13 +24,15 @@ if TYPE_CHECKING:
     from nibblelm.artifact.manifest import Manifest
     from nibblelm.runtime.completion import Completion, Stream
     from nibblelm.runtime.model import Model, load
+    from nibblelm.verify.check import check
 else:
 
     def __getattr__(name: str) -> object:
         """Import the runtime on first use, so that `nibblelm --help` does not wait for it."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module("nibblelm.runtime.model"), name)
+        home = "verify.check" if name == "check" else "runtime.model"
+        return getattr(import_module(f"nibblelm.{home}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

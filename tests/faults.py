@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -25,7 +25,9 @@ from nibblelm.quant.codecs import (
 )
 from nibblelm.runtime.programs.fused import FusedProgram
 from nibblelm.runtime.programs.xnnpack import XnnpackProgram
-from nibblelm.verify.check import check_artifact
+from nibblelm.verify.check import check
+
+check_fidelity = partial(check, fidelity_only=True)  # a random model fails the other verdicts
 
 
 class Parts:
@@ -187,7 +189,7 @@ XNNPACK_FAULTS = (swapped_delegate_nibbles, zeroed_delegate_matrix)
 def main(path):
     def show(name, file, context=None):
         with context or nullcontext():
-            report = check_artifact(file)
+            report = check_fidelity(file)
         print(
             f"{name:24} simulation {report.simulation_kl:.2g} of {report.simulation_kl_limit:.2g},",
             f"float {report.float_kl:.2g},",

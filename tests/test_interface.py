@@ -54,6 +54,7 @@ def python_names(model):
 
     stream = model.stream([1], max_new_tokens=4, logprobs=1, ignore_eos=True, seed=0)
     part, *_ = stream.parts()
+    report = nibblelm.check(Path(__file__).parent / "fixtures/format1/fused.pte", max_probes=1)
     for name, instance in {
         "Model": model,
         "Model.drafts": model.drafts,
@@ -62,6 +63,8 @@ def python_names(model):
         "Completion": stream.completion,
         "Completion.timings": stream.completion.timings,
         "Completion.logprobs[0]": stream.completion.logprobs[0],
+        "Report": report,
+        "Report.verdicts[0]": report.verdicts[0],
         "Manifest": model.manifest,
         "Manifest.text": model.manifest.text,
         "Manifest.matrices[0]": model.manifest.matrices[0],

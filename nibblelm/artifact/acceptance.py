@@ -1,9 +1,10 @@
 """The acceptance test that export stores and `check` replays. docs/format.md specifies it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 from nibblelm.artifact.manifest import Count, TokenId
 
-MEMBER = "acceptance.json"
+MEMBER, SOUNDNESS_MEMBER = "acceptance.json", "soundness.json"
+
+Conversing = Literal["sound", "flawed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -40,16 +43,41 @@ class Probe:
     name: str
     text: str
     tokens: Annotated[list[TokenId], Meta(min_length=1)]  # of the whole text
-    float_model: Predictions  # after each of the first tokens
+    float_model: Predictions  # after each token from `start` on, for as many as are scored
     simulation: Predictions
     rounding_noise: float  # the KL that rounding activations adds to the simulation
     prompt_tokens: Count  # so many of `tokens` prompt the sample
     float_continues: bool  # whether the float model goes on from that prompt with real text
+    start: TokenId = 0
+
+    def loss(self, log_probs: NDArray[Any]) -> float:
+        """Nats a token, from a model's predictions at the scored positions."""
+        targets = self.tokens[self.start + 1 :][: len(log_probs)]
+        losses = -log_probs[np.arange(len(targets)), targets]
+        return float(losses.mean()) if targets else math.log(log_probs.shape[1])
 
 
 @dataclass(frozen=True)
 class AcceptanceTest:
     probes: Annotated[list[Probe], Meta(min_length=1)]
+
+
+@dataclass(frozen=True)
+class TemplateEvidence:
+    untrained_markers: list[str]  # the template writes them, and their embeddings are untrained
+    unused_markers: list[str]  # they are trained, and the template writes plain text instead
+    separator_loss: float  # the float model's, on all that lies between a question and its answer
+    end_loss: float  # and on the marker after the answer
+
+
+@dataclass(frozen=True)
+class Soundness:
+    """The second part of the test. The first release's files have none."""
+
+    probes: list[Probe]  # in other scripts, and at late positions
+    float_losses: dict[str, float]  # nats a token, on each probe of both parts
+    template: TemplateEvidence | None
+    conversation: Conversing  # the float model's
 
 
 def is_looping(tokens: Sequence[int]) -> bool:

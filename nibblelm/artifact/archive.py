@@ -51,9 +51,10 @@ def program_size(path: Path) -> int:
 def append_members(path: Path, members: dict[str, bytes]) -> None:
     """ExecuTorch ignores what follows a program, and zip readers what precedes an archive."""
     folder = member_folder(path)
+    is_first = "manifest.json" in members and not is_package(path)
     with path.open("r+b") as file:
         file.seek(0, 2)
-        with zipfile.ZipFile(file, "a" if is_package(path) else "w") as archive:
+        with zipfile.ZipFile(file, "w" if is_first else "a") as archive:
             for name, content in members.items():
                 # A ZipInfo's date is fixed, so the same export gives the same bytes.
                 archive.writestr(zipfile.ZipInfo(folder + name), content, zipfile.ZIP_DEFLATED)

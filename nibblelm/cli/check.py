@@ -1,6 +1,7 @@
 """Test that an exported file is intact, is computed right here, and is not gibberish."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from nibblelm.cli import flags, target
 from nibblelm.cli.output import counter, print_json, show, table
@@ -10,6 +11,7 @@ USAGE = "ARTIFACT [options]"
 EXAMPLES = """\
   nibblelm check smol.pte
   nibblelm check smol.pte --max-kl 0.15 --json
+  nibblelm check smol.pte --baseline smol.json --update
 """
 
 
@@ -20,8 +22,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--max-kl",
         type=flags.nats,
         metavar="KL",
-        help="the most KL from the float model (default: 1, which passes plain 4-bit rounding)",
+        help="the most KL from the float model (default: 0.6, which passes plain 4-bit rounding)",
     )
+    add("--fidelity-only", action="store_true", help="judge the export, and not the checkpoint")
+    add("--baseline", type=Path, metavar="FILE", help="fail if it differs from this record")
+    add("--update", action="store_true", help="write that record, if the file passes")
+    add("--kv-cache", choices=["fp16", "int8"], help="the type of cache to judge (default: fp16)")
     add("--max-probes", type=flags.positive, metavar="N", help="replay only the first N probes")
     add("--skip-checksums", action="store_true", help="do not hash the program")
     flags.add_threads(parser)
@@ -31,30 +37,31 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from dataclasses import asdict
 
-    from nibblelm.verify.check import check_artifact
+    from nibblelm.verify.check import check
+    from nibblelm.verify.verdicts import explain
 
-    report = check_artifact(
+    report = check(
         target.artifact(args.artifact, args),
         max_kl=args.max_kl,
         max_probes=args.max_probes,
         checksums=not args.skip_checksums,
+        fidelity_only=args.fidelity_only,
+        baseline=args.baseline,
+        update=args.update,
+        kv_cache=args.kv_cache,
         threads=args.threads,
         progress=counter,
     )
     if args.json:
-        print_json({"passed": not report.failures, **asdict(report)})
+        print_json({"passed": report.passed, **asdict(report)})
     else:
         rows = [
             (
-                verdict.name.capitalize(),
-                f"{'ok' if verdict.passed else 'FAILED'}: {verdict.finding}",
+                it.name.capitalize(),
+                f"{'ok' if it.passed else 'FAILED'}: {it.finding.splitlines()[0]}",
             )
-            for verdict in report.verdicts
+            for it in report.verdicts
         ]
-        if report.kernels:
-            rows.append(("Kernels", report.kernels))
-        show(table(rows))
-    if failures := report.failures:
-        findings = "".join(f"  {verdict.name}: {verdict.finding}\n" for verdict in failures)
-        # Verdicts run from causes to symptoms, so the first one's remedy is the one to try.
-        raise NibbleError(f"the file failed its check.\n{findings}{failures[0].remedy}")
+        show(table(rows + ([("Kernels", report.kernels)] if report.kernels else [])))
+    if not report.passed:
+        raise NibbleError(f"the file failed its check.\n{explain(report.failures)}")

@@ -85,6 +85,7 @@ def run(args: Namespace) -> None:
 
     from nibblelm.cli.summary import summary
     from nibblelm.export import export_model
+    from nibblelm.export.pipeline import FLAWED_CHECKPOINT
 
     cautions: list[str] = []
     with progress_bars() as progress:
@@ -105,6 +106,8 @@ def run(args: Namespace) -> None:
             warn=cautions.append,
         )
     verdict = ("Check", "passed" if args.check else "skipped; `nibblelm check` runs it")
+    if any(caution.startswith(FLAWED_CHECKPOINT) for caution in cautions):
+        verdict = ("Check", "FAILED for a flaw of the checkpoint's own, as below")
     notify(f"\n{table([*summary(output, manifest), verdict])}")
     for caution in cautions:
         notify(f"\nWarning: {caution}")

@@ -8,7 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nibblelm.artifact import acceptance
+import msgspec
+
+from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER
+from nibblelm.artifact.archive import append_members
 from nibblelm.artifact.manifest import Manifest
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.checkpoints.loader import open_checkpoint
@@ -20,6 +23,7 @@ from nibblelm.export.backend import Backend, Warn
 from nibblelm.export.fused import FUSED
 from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
+from nibblelm.export.soundness import record_soundness
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import refuse_overwriting, replacing, work_folder
@@ -27,7 +31,9 @@ from nibblelm.models.device import choose_device
 from nibblelm.models.mixers.attention import Attention
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.recipe import parse_recipe
+from nibblelm.verify.verdicts import explain
 
+FLAWED_CHECKPOINT = "The export is faithful, but the checkpoint fails `nibblelm check`:"
 BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
 
 
@@ -97,14 +103,21 @@ def export_model(
         )
         if quantized.calibration is None and device not in (None, "cpu", "fast"):
             warn(f"--device {device} had no effect, since this export is not calibrated.")
-        test = record_acceptance(checkpoint, quantized.weights, target, user_probes, progress)
-        members = {acceptance.MEMBER: test}
+        longest = context if target.fixed_context else checkpoint.spec.context
+        test, further_probes, float_losses = record_acceptance(
+            checkpoint, quantized.weights, target, longest, user_probes, progress
+        )
+        members = {MEMBER: msgspec.json.encode(test)}
         manifest = write_artifact(draft, quantized, target, context, members, progress)
+        for _ in progress(1, "Trying a conversation"):
+            soundness = record_soundness(checkpoint, draft, further_probes, float_losses)
+            append_members(draft, {SOUNDNESS_MEMBER: soundness})
         if max_size is not None and (size := draft.stat().st_size / 1e6) > max_size:
             raise NibbleError(f"The file came to {size:,.2f} MB, which is over --max-size.")
         if check:
             for _ in progress(1, "Checking in a new process"):
-                check_in_new_process(draft, max_kl)
+                if flaws := check_in_new_process(draft, max_kl):
+                    warn(f"{FLAWED_CHECKPOINT}\n{explain(flaws)}")
     return manifest
 
 

@@ -1,6 +1,9 @@
 """The texts of the acceptance test: ours, which are model-written, and the user's."""
 
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from nibblelm.errors import NibbleError
@@ -34,6 +37,21 @@ TEXTS = {
         "    return counts\n"
     ),
 }
+FURTHER_TEXTS = {
+    "story": (
+        "Once upon a time, there was a little girl who lived in a small house with her mother and "
+        "father. One day, she went to the park to play with her friends."
+    ),
+    "accents": "L'été dernier, nous sommes allés à Orléans. Über die Brücke führt eine Straße. 🙂",
+    "russian": "Вчера мы долго гуляли по городу, потом пили чай и говорили.",
+    "chinese": "今天天气很好。我们一起去公园散步吧。",
+    "japanese and korean": "明日は雨が降るそうです。오늘 아침에 친구를 만났습니다.",
+    "arabic": "ذهب الولد إلى المدرسة في الصباح مع أخته الصغيرة.",
+    "hindi": "आज मौसम बहुत अच्छा है और हम बाज़ार जा रहे हैं।",
+}
+REPEATED = (
+    "Seven herons waited by the cold mill, while a tired baker counted copper spoons in Trieste."
+)
 QUESTION = "Why does bread rise?"
 ANSWER = (
     "Bread rises because yeast feeds on the sugars in the dough and gives off carbon dioxide. "
@@ -44,6 +62,19 @@ ANSWER = (
 @dataclass(frozen=True)
 class _Row:
     text: str
+
+
+def log_entries() -> Iterator[str]:
+    """A harbour's log without end, which fills the long probe. It is always the same."""
+    pick = random.Random(0).choice
+    boats = ("Heron", "Marigold", "North Star", "Osprey", "Juniper", "Saint Anne", "Petrel")
+    loads = ("timber", "wool", "salted fish", "mail", "coal", "apples", "roof slates", "sheep")
+    skies = ("in thick fog", "under a clear sky", "in light rain", "against a west wind")
+    for day in count(1):
+        yield (
+            f"Day {day}. The {pick(boats)} {pick(('came in', 'sailed'))} at {pick(range(1, 13))} "
+            f"o'clock {pick(skies)}, with {pick(loads)} and {pick(range(2, 60))} passengers.\n"
+        )
 
 
 def read_probes(path: Path | None) -> list[str]:

@@ -12,7 +12,7 @@ from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import Recipe
 
 # Upper bounds on what a file holds beside its weights.
-_FIXED_BYTES = 100_000  # the manifest and the standard probes
+_FIXED_BYTES = 140_000  # the manifest and our own probes
 _PROBE_BYTES = 30_000
 
 

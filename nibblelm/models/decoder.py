@@ -68,6 +68,6 @@ def decoder_states(weights: Weights[Tensor], tokens: Tensor, device: torch.devic
     return head_inputs(weights, x)
 
 
-def decoder_logits(weights: Weights[Tensor], tokens: Tensor) -> Tensor:
-    """[batch, T] token ids -> [batch, T, vocabulary]."""
-    return float_linear(decoder_states(weights, tokens), Linear(head_matrix(weights)))
+def decoder_logits(weights: Weights[Tensor], tokens: Tensor, start: int = 0) -> Tensor:
+    """[batch, T] token ids -> [batch, T - start, vocabulary]."""
+    return float_linear(decoder_states(weights, tokens)[:, start:], Linear(head_matrix(weights)))

@@ -14,9 +14,12 @@ HEAD_ROWS = 8192  # made float at once
 
 
 def simulated_logits(
-    weights: Weights[Matrix], tokens: Tensor, round_activations: Callable[[Tensor], Tensor]
+    weights: Weights[Matrix],
+    tokens: Tensor,
+    round_activations: Callable[[Tensor], Tensor],
+    start: int = 0,
 ) -> Tensor:
-    """[batch, T] token ids -> [batch, T, vocabulary], with one block in memory at a time."""
+    """[batch, T] token ids -> [batch, T - start, vocabulary], a block at a time."""
 
     def linear(x: Tensor, linear: Linear[Matrix]) -> Tensor:
         x = x if isinstance(linear.weight, Tensor) else round_activations(x)
@@ -29,9 +32,9 @@ def simulated_logits(
         own = weights.block(block)
         x = block_forward(x, block, own, spec, lambda name, x: linear(x, own.linears[name]))  # noqa: B023
 
-    x, head = head_inputs(weights, x), head_matrix(weights)
-    logits = torch.empty(*tokens.shape, spec.vocab_size)
-    for start in range(0, spec.vocab_size, HEAD_ROWS):
-        rows = slice(start, start + HEAD_ROWS)
+    x, head = head_inputs(weights, x[:, start:]), head_matrix(weights)
+    logits = torch.empty(*x.shape[:2], spec.vocab_size)
+    for first in range(0, spec.vocab_size, HEAD_ROWS):
+        rows = slice(first, first + HEAD_ROWS)
         logits[..., rows] = linear(x, Linear(select_rows(head, rows)))
     return logits

@@ -80,6 +80,7 @@ class CachedExport:
                 calibrate=calibrate,
                 device=self.device,
                 progress=progress,
+                warn=notify,
             )
             with replacing(path.parent / "name") as label:
                 label.write_bytes(os.fsencode(name))

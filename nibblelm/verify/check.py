@@ -2,20 +2,36 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from nibblelm.artifact.acceptance import MEMBER, AcceptanceTest, Probe
-from nibblelm.artifact.archive import damaged
+from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER, AcceptanceTest, Probe, Soundness
+from nibblelm.artifact.archive import blaming_file
 from nibblelm.artifact.reader import Artifact
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, OptionError
+from nibblelm.options import check_integer
 from nibblelm.progress import Progress, silent
+from nibblelm.runtime.model import Model, responder_of
 from nibblelm.runtime.threads import choose_threads
-from nibblelm.verify.replay import NotFiniteError, ProbeResult, Replayer
+from nibblelm.text.turns import turns_of
+from nibblelm.verify import conversation
+from nibblelm.verify.baseline import judge_baseline, measure, read_baseline, write_baseline
+from nibblelm.verify.replay import SAMPLE_TOKENS, NotFiniteError, ProbeResult, Replayer
+from nibblelm.verify.soundness import (
+    MORE_BITS,
+    judge_conversation,
+    judge_prediction,
+    judge_template,
+)
+from nibblelm.verify.verdicts import Report, Verdict
 
-DEFAULT_MAX_KL = 1.0
+DEFAULT_MAX_KL = 0.6
+FURTHER_FACTOR = 2  # on both limits for the further probes, whose few positions vary more
+FURTHER_STEPS = 4  # of decode after each of them; their samples are not judged
+INT8_CACHE_FLOOR = 5e-3
 
 
 @dataclass(frozen=True)
@@ -40,93 +56,127 @@ _MISCOMPUTED = (
     "The file or the runtime is at fault, not the recipe. If NIBBLELM_KERNELS=portable passes, "
     "it is this CPU's kernels; if not, export again with this version of nibblelm."
 )
-_MORE_BITS = (
-    "Export with calibration, smaller groups or more bits (--quantize quality, or int8), "
-    "or accept the loss with a higher --max-kl."
-)
+_MORE_BITS = f"{MORE_BITS}, or accept the loss with a higher --max-kl."
+_INT8_CACHE = "If the check passes without --kv-cache int8, this model needs the fp16 cache."
 
 
-@dataclass(frozen=True)
-class Verdict:
-    name: str
-    passed: bool
-    finding: str
-    remedy: str  # what to try if it failed
-
-
-@dataclass(frozen=True)
-class Report:
-    """A failure that makes later questions pointless ends the check, and leaves figures None."""
-
-    verdicts: list[Verdict]
-    kernels: str | None = None
-    simulation_kl: float | None = None
-    simulation_kl_limit: float | None = None
-    float_kl: float | None = None
-    probes: list[ProbeResult] = field(default_factory=list)
-
-    @property
-    def failures(self) -> list[Verdict]:
-        return [verdict for verdict in self.verdicts if not verdict.passed]
-
-
-def check_artifact(
+def check(
     path: str | os.PathLike[str],
     *,
     max_kl: float | None = None,
     max_probes: int | None = None,
     checksums: bool = True,
+    fidelity_only: bool = False,
+    baseline: str | os.PathLike[str] | None = None,
+    update: bool = False,
+    kv_cache: str | None = None,
     threads: int | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Replay the stored test. Raises only if the file or its test cannot be read."""
-    max_kl = DEFAULT_MAX_KL if max_kl is None else max_kl
+    """Replay a file's stored test, and judge its model. The arguments are the command's flags.
+
+    A failure is in the report. This raises only for a bad argument, or a file that is unreadable.
+    """
+    _check_arguments(max_kl, max_probes, baseline, update)
     artifact = Artifact.open(path)
+    recorded = None if baseline is None else read_baseline(Path(baseline), update)
     verdicts = [_judge_checksums(artifact)] if checksums else []
     if checksums and not verdicts[0].passed:
         return Report(verdicts)  # a damaged program is better not run
 
-    probes = _read_test(artifact).probes[:max_probes]
-    replayer = Replayer(artifact, probes, choose_threads(threads))
-    kernels = replayer.model.kernels
+    standard, stored = _read_test(artifact)
+    probes = [*standard, *(stored.probes if stored else [])][:max_probes]
+    longest = max(probe.start + len(probe.simulation.ids) for probe in probes) + SAMPLE_TOKENS
+    context = min(max(longest, conversation.CONTEXT), artifact.manifest.max_context)
+    replayer = Replayer(artifact, context, choose_threads(threads), kv_cache)
+    model = replayer.model
     verdicts.append(_judge_tokenizer(replayer, probes))
     try:
-        results = [replayer.replay(probes[index]) for index in progress(len(probes), "Probe")]
+        results = [
+            replayer.replay(probes[at], SAMPLE_TOKENS if at < len(standard) else FURTHER_STEPS)
+            for at in progress(len(probes), "Probe")
+        ]
     except NotFiniteError as error:
         remedy = "The weights are damaged, or the arithmetic overflows: try --dtype fp32."
-        return Report([*verdicts, Verdict("logits", False, str(error), remedy)], kernels)
+        return Report([*verdicts, Verdict("logits", False, str(error), remedy)], model.kernels)
 
-    def mean(values: Iterator[float]) -> float:
-        return float(np.average(list(values), weights=[result.positions for result in results]))
-
+    first, further = results[: len(standard)], results[len(standard) :]
     tolerance = TOLERANCES[artifact.manifest.backend]
-    limit = tolerance.floor + tolerance.noise_factor * mean(r.rounding_noise for r in results)
-    simulation_kl = mean(result.simulation_kl for result in results)
-    float_kl = mean(result.float_kl for result in results)
+    simulation_kl, limit, float_kl = _divergences(first, tolerance, kv_cache)
+    max_kl = DEFAULT_MAX_KL if max_kl is None else max_kl
+    miscomputed = _INT8_CACHE if kv_cache == "int8" else _MISCOMPUTED
     verdicts += [
-        Verdict("logits", True, "finite", ""),
-        _judge_kl("simulation", simulation_kl, limit, "the simulation", _MISCOMPUTED),
+        Verdict("logits", True, "finite"),
+        _judge_kl("simulation", simulation_kl, limit, "the simulation", miscomputed),
         _judge_decode(results, None if tolerance.exact_decode else limit),
         _judge_kl("quality", float_kl, max_kl, "the float model", _MORE_BITS),
-        _judge_samples(results),
+        *_judge_further(further, tolerance, kv_cache, max(max_kl, DEFAULT_MAX_KL), miscomputed),
+        _judge_samples(first),
     ]
-    return Report(verdicts, kernels, simulation_kl, limit, float_kl, results)
+    if stored is not None:
+        losses = {result.name: result.loss for result in results}
+        converses = max_probes is None and not (fidelity_only and stored.conversation != "sound")
+        judged = _judge_model(model, stored, losses, converses)
+        verdicts += [it for it in judged if it.blame == "export" or not fidelity_only]
+    if baseline is not None:
+        now = measure(artifact, model, standard, stored, float_kl)
+        if not update:
+            assert recorded is not None
+            verdicts.append(judge_baseline(Path(baseline), recorded, now, model))
+        elif all(verdict.passed for verdict in verdicts):  # a bad release is no baseline
+            verdicts.append(write_baseline(Path(baseline), now, recorded))
+    return Report(verdicts, model.kernels, simulation_kl, limit, float_kl, first, further)
 
 
-def _read_test(artifact: Artifact) -> AcceptanceTest:
-    if MEMBER not in artifact.members():
+def _check_arguments(
+    max_kl: float | None, max_probes: int | None, baseline: object, update: bool
+) -> None:
+    if max_kl is not None and not max_kl >= 0:
+        raise OptionError(f"max_kl must be 0 or more, not {max_kl!r}.")
+    if max_probes is not None:
+        check_integer("max_probes", max_probes, least=1)
+    if update and baseline is None:
+        raise OptionError("--update needs --baseline, the file to record in.")
+    if baseline is not None and max_probes is not None:
+        raise OptionError("A baseline's KL is over all probes. Leave out --max-probes.")
+
+
+def _read_test(artifact: Artifact) -> tuple[list[Probe], Soundness | None]:
+    members, stored = artifact.members(), None
+    if MEMBER not in members:
         raise NibbleError(f"{artifact.path} holds no acceptance test. Export the model again.")
-    try:
-        test = msgspec.json.decode(artifact.read(MEMBER), type=AcceptanceTest)
-        for probe in test.probes:
+    with blaming_file(
+        artifact.path, "its acceptance test is invalid", ValueError, msgspec.DecodeError
+    ):
+        probes = msgspec.json.decode(artifact.read(MEMBER), type=AcceptanceTest).probes
+        if SOUNDNESS_MEMBER in members:
+            stored = msgspec.json.decode(artifact.read(SOUNDNESS_MEMBER), type=Soundness)
+            if "prose" not in stored.float_losses:
+                raise ValueError("it lacks the float model's losses")
+        for probe in [*probes, *(stored.probes if stored else [])]:
             _validate(probe, artifact.manifest.vocab_size)
-    except ValueError as error:
-        raise damaged(artifact.path, f"its acceptance test is invalid ({error})") from None
-    return test
+    return probes, stored
+
+
+def _judge_model(
+    model: Model, stored: Soundness, losses: dict[str, float], converses: bool
+) -> Iterator[Verdict]:
+    manifest, tokenizer = model.manifest, responder_of(model).tokenizer
+    yield judge_prediction(stored, losses, manifest.vocab_size)
+    if manifest.text.chat_template is not None:
+        turns = turns_of(manifest.text, tokenizer)
+        is_sound = stored.conversation == "sound"
+        yield judge_template(
+            turns, stored.template, manifest.text, tokenizer, manifest.vocab_size, is_sound
+        )
+        if converses:
+            yield judge_conversation(model, turns, stored)
 
 
 def _validate(probe: Probe, vocab_size: int) -> None:
     positions, top = np.shape(probe.simulation.ids)
+    if probe.start + positions > len(probe.tokens):
+        raise ValueError(f"probe {probe.name!r} scores more positions than it has")
     for predictions in (probe.float_model, probe.simulation):
         shapes = np.shape(predictions.ids), np.shape(predictions.log_probs)
         if shapes != ((positions, top), (positions, top + 1)):
@@ -158,6 +208,40 @@ def _judge_kl(name: str, kl: float, limit: float, reference: str, remedy: str) -
     return Verdict(name, kl <= limit, f"KL {kl:.3g} from {reference}, limit {limit:.3g}", remedy)
 
 
+def _divergences(
+    results: list[ProbeResult], tolerance: Tolerance, kv_cache: str | None
+) -> tuple[float, float, float]:
+    """The KL from the simulation, its limit, and the KL from the float model."""
+    figures = [(it.simulation_kl, it.rounding_noise, it.float_kl) for it in results]
+    simulation_kl, noise, float_kl = np.average(figures, 0, [it.positions for it in results])
+    floor = INT8_CACHE_FLOOR if kv_cache == "int8" else tolerance.floor
+    return float(simulation_kl), float(floor + tolerance.noise_factor * noise), float(float_kl)
+
+
+def _judge_further(
+    results: list[ProbeResult],
+    tolerance: Tolerance,
+    kv_cache: str | None,
+    max_kl: float,
+    miscomputed: str,
+) -> Iterator[Verdict]:
+    """Users set --max-kl by the standard probes, so these are held only to not being gibberish."""
+    groups = {
+        "scripts": [it for it in results if it.name not in ("story", "repeat", "long")],
+        "long": [it for it in results if it.name == "long"],
+    }
+    for name, group in groups.items():
+        if group:
+            simulation_kl, limit, float_kl = _divergences(group, tolerance, kv_cache)
+            limit, most = FURTHER_FACTOR * limit, FURTHER_FACTOR * max_kl
+            finding = (
+                f"KL {simulation_kl:.3g} from the simulation, limit {limit:.3g}; "
+                f"{float_kl:.3g} from the float model, limit {most:.3g}"
+            )
+            remedy = _MORE_BITS if simulation_kl <= limit else miscomputed
+            yield Verdict(name, simulation_kl <= limit and float_kl <= most, finding, remedy)
+
+
 def _judge_decode(results: list[ProbeResult], limit: float | None) -> Verdict:
     """With no limit, decode must give the very logits that prefill does."""
     kl = float(np.mean([result.decode_kl for result in results]))
@@ -176,9 +260,6 @@ def _judge_samples(results: list[ProbeResult]) -> Verdict:
     elif judged:
         finding = f"{len(judged)} of {len(results)} judged, none empty or looping"
     else:
-        finding = (
-            "not judged: the float model itself predicts the probes badly. "
-            "Is it untrained, or was it given another model's tokenizer?"
-        )
+        finding = "not judged: the float model itself would not continue the probes"
     remedy = "Look at the stop tokens (nibblelm inspect), or export with more bits."
     return Verdict("samples", not flaws, finding, remedy)

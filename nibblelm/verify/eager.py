@@ -20,7 +20,7 @@ from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.models import decoder
-from nibblelm.models.device import choose_device, memory_of
+from nibblelm.models.device import CPU, choose_device, memory_of
 from nibblelm.models.in_memory import InMemoryWeights
 from nibblelm.models.mixers.mixer import Run
 from nibblelm.models.weights import Linear
@@ -102,11 +102,22 @@ def load_eager(
     chat_template: str | None = None,
 ) -> Model:
     """As `nibblelm.load`, for a model that is not exported. It runs unquantized, on `device`."""
-    place, threads = choose_device(device), choose_threads(threads)
+    place = choose_device(device)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
     checkpoint = open_checkpoint(source)
     if chat_template is not None:
         checkpoint = replace(checkpoint, text=replace(checkpoint.text, chat_template=chat_template))
+    return eager_model(checkpoint, place, threads, context, cache_size)
+
+
+def eager_model(
+    checkpoint: Checkpoint,
+    place: torch.device = CPU,
+    threads: int | None = None,
+    context: int | None = None,
+    cache_size: float | None = None,
+) -> Model:
+    threads = choose_threads(threads)
     tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
     with memory_of(place, "the model in fp32. Export it, and run the file"):
         weights = InMemoryWeights(checkpoint, place)

@@ -1,5 +1,6 @@
 """Running an artifact's probes through the runtime, and measuring what comes out."""
 
+from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
@@ -34,6 +35,7 @@ class ProbeResult:
     positions: int
     simulation_kl: float
     float_kl: float
+    loss: float
     rounding_noise: float
     decode_kl: float  # of prefill from decode
     decode_is_exact: bool
@@ -48,7 +50,7 @@ class _WatchedProgram:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.max_step_tokens = min(program.max_step_tokens, CHUNK_TOKENS)
-        self.rows: list[NDArray[np.float32]] = []
+        self.rows: deque[NDArray[np.float32]] = deque(maxlen=SAMPLE_TOKENS)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._program, name)
@@ -57,26 +59,26 @@ class _WatchedProgram:
         logits = self._program.step(step)
         if not np.isfinite(logits).all():
             raise NotFiniteError(f"NaN or infinity by position {step.positions[-1]}")
-        self.rows.extend(logits.copy())
+        self.rows.extend(logits[-SAMPLE_TOKENS:].copy())
         return logits
 
 
 class Replayer:
-    def __init__(self, artifact: Artifact, probes: list[Probe], threads: int) -> None:
+    def __init__(
+        self, artifact: Artifact, context: int, threads: int, kv_cache: str | None
+    ) -> None:
         manifest = artifact.manifest
-        longest = max(len(probe.simulation.ids) for probe in probes)
-        context = min(longest + SAMPLE_TOKENS, manifest.max_context)
         self._tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
-        self._program = _WatchedProgram(load_program(artifact, threads, verify=False))
+        self._program = _WatchedProgram(load_program(artifact, threads, kv_cache, verify=False))
         self.model = Model(manifest, self._program, self._tokenizer, threads, context)
 
-    def replay(self, probe: Probe) -> ProbeResult:
-        scored = probe.tokens[: min(len(probe.simulation.ids), self.model.context)]
-        log_probs = log_softmax(self.model.logits(scored))
+    def replay(self, probe: Probe, sample_tokens: int = SAMPLE_TOKENS) -> ProbeResult:
+        end = min(probe.start + len(probe.simulation.ids), self.model.context)
+        log_probs = log_softmax(self.model.logits(probe.tokens[:end], start=probe.start))
 
         prompt = probe.tokens[: min(probe.prompt_tokens, self.model.context - 1)]
         for seed in range(SAMPLE_TRIES if probe.float_continues else 1):
-            tokens, decoded = self._generate(prompt, seed)
+            tokens, decoded = self._generate(prompt, sample_tokens, seed)
             sample, flaw = self._read(tokens)
             if flaw is None:
                 break
@@ -86,9 +88,10 @@ class Replayer:
 
         return ProbeResult(
             name=probe.name,
-            positions=len(scored),
+            positions=len(log_probs),
             simulation_kl=probe.simulation.kl_to(log_probs),
             float_kl=probe.float_model.kl_to(log_probs),
+            loss=probe.loss(log_probs),
             rounding_noise=probe.rounding_noise,
             decode_kl=decode.kl_to(log_softmax(prefilled)),
             decode_is_exact=np.array_equal(decoded, prefilled),
@@ -107,11 +110,13 @@ class Replayer:
         rows = [self.model.logits(ids[: last + 1], start=last) for last in lasts]
         return np.concatenate(rows), slice(None, None, PIECE_TOKENS)
 
-    def _generate(self, prompt: list[int], seed: int) -> tuple[list[int], NDArray[np.float32]]:
+    def _generate(
+        self, prompt: list[int], count: int, seed: int
+    ) -> tuple[list[int], NDArray[np.float32]]:
         """New tokens and the logits behind each. It runs past a stop, so decode is always tried."""
         self._program.rows.clear()
-        done = self.model.generate(prompt, max_new_tokens=SAMPLE_TOKENS, seed=seed, ignore_eos=True)
-        return done.token_ids, np.stack(self._program.rows)
+        done = self.model.generate(prompt, max_new_tokens=count, seed=seed, ignore_eos=True)
+        return done.token_ids, np.stack(list(self._program.rows))
 
     def _read(self, tokens: list[int]) -> tuple[str, Flaw | None]:
         stop_ids = self.model.manifest.text.stop_ids

@@ -6,7 +6,12 @@ from nibblelm._native import supported_kernels
 
 
 def test_it_needs_no_torch(cli_process, tiny_artifact):
-    done = cli_process("check", tiny_artifact, without=("torch", "executorch", "huggingface_hub"))
+    done = cli_process(
+        "check",
+        tiny_artifact,
+        "--fidelity-only",
+        without=("torch", "executorch", "huggingface_hub"),
+    )
     assert (done.status, done.err) == (0, "")
     assert "identical to chunked prefill" in done.out
 
@@ -14,7 +19,9 @@ def test_it_needs_no_torch(cli_process, tiny_artifact):
 @pytest.mark.parametrize("kernels", supported_kernels())
 def test_json_has_the_kernels_and_each_kl(cli, tiny_artifact, monkeypatch, kernels):
     monkeypatch.setenv("NIBBLELM_KERNELS", kernels)
-    done = cli("check", tiny_artifact, "--json", "--max-probes", 2, "--skip-checksums")
+    done = cli(
+        "check", tiny_artifact, "--json", "--fidelity-only", "--max-probes", 2, "--skip-checksums"
+    )
     report = json.loads(done.out)
     assert (done.status, report["passed"], report["kernels"]) == (0, True, kernels)
     assert [probe["name"] for probe in report["probes"]] == ["prose", "technical"]

@@ -42,7 +42,10 @@ def test_a_log_hears_of_each_stage_as_it_ends(capsys):
 
 @pytest.mark.parametrize(
     ("argv", "count"),
-    [("check", "Probe: 4 of 4"), ("bench --prefill 8 --decode 2 --repeats 2", "Prefill: 2 of 2")],
+    [
+        ("check --fidelity-only", "Probe: 13 of 13"),
+        ("bench --prefill 8 --decode 2 --repeats 2", "Prefill: 2 of 2"),
+    ],
 )
 def test_only_a_terminal_sees_the_count(cli, tiny_artifact, monkeypatch, argv, count):
     argv = [*argv.split(), "--threads", 1, tiny_artifact]

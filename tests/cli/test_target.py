@@ -233,7 +233,7 @@ def test_every_reader_takes_an_artifact_on_the_hub(cli, hub, tiny_artifact, tmp_
     hub.requests.clear()
     text.write_text("Once upon a time there was a girl. " * 10)
     assert cli("inspect", name).status == 0
-    assert cli("check", name, "--max-probes", 1).status == 0
+    assert cli("check", name, "--max-probes", 1, "--fidelity-only").status == 0
     assert cli("bench", name, "--prefill", 4, "--decode", 2, "--repeats", 1).status == 0
     assert cli("eval", name, "--text", text, "--chunk-size", 16).status == 0
     assert hub.requests == []

@@ -10,7 +10,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.export import acceptance, export_model, fused
 from nibblelm.export.acceptance import check_in_new_process
 from nibblelm.export.probes import read_probes
-from nibblelm.verify.check import check_artifact
+from tests.faults import check_fidelity
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 
 
@@ -42,7 +42,7 @@ def test_the_users_probes_are_stored_and_replayed(export, tiny_checkpoint, tmp_p
     (tmp_path / "probes.txt").write_text("\n".join(texts), encoding="utf-8")
     path = export(tiny_checkpoint, quantize="int8", probes=tmp_path / "probes.txt", check=False)
     assert [probe["text"] for probe in stored_probes(path)[4:]] == texts
-    report = check_artifact(path)
+    report = check_fidelity(path)
     assert (report.failures, len(report.probes)) == ([], 7)
 
 
@@ -51,7 +51,7 @@ def test_a_model_with_a_short_context_and_no_template_passes(export, tmp_path):
     from nibblelm.checkpoints.source import ModelSource
 
     checkpoint = make_llama2c_checkpoint(tmp_path, max_seq_len=16)
-    report = check_artifact(export(ModelSource(checkpoint_path=checkpoint), check=False))
+    report = check_fidelity(export(ModelSource(checkpoint_path=checkpoint), check=False))
     assert report.failures == []
     assert [probe.positions for probe in report.probes] == [16] * 3
 
@@ -63,7 +63,7 @@ def test_a_faulty_export_gets_no_name(tmp_path, monkeypatch):
 
     def wrong_frequencies(self, *arguments):
         sound(self, *arguments)
-        self.frequencies = self.frequencies.flip(0)
+        self.frequencies_0 = self.frequencies_0.flip(0)
 
     monkeypatch.setattr(fused.FusedDecoder, "__init__", wrong_frequencies)
     with pytest.raises(NibbleError, match=r"(?s)from the simulation.*--no-check"):

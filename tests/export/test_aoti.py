@@ -28,7 +28,7 @@ from nibblelm.quant.recipe import Recipe, Scheme, parse_recipe
 from nibblelm.runtime.programs import aoti
 from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Step
-from nibblelm.verify.check import check_artifact
+from tests.faults import check_fidelity
 from tests.tiny import make_hf_model
 
 compiled = pytest.mark.real_model
@@ -140,7 +140,7 @@ def test_commands_take_a_package_with_no_compiler(pt2, pte, capfd, monkeypatch):
     expected = capfd.readouterr().out
     assert main(["generate", "--aoti-package-path", str(pt2), "--profile", *greedy]) == 0
     assert capfd.readouterr().out == expected
-    assert main(["check", str(pt2)]) == main(["inspect", str(pt2)]) == 0
+    assert main(["check", str(pt2), "--fidelity-only"]) == main(["inspect", str(pt2)]) == 0
     assert "trust" in capfd.readouterr().out
 
 
@@ -229,7 +229,7 @@ def test_damaged_code_is_never_run(pt2, tmp_path):
     content, path = bytearray(pt2.read_bytes()), tmp_path / "damaged.pt2"
     content[content.index(b"\x7fELF") + 50_000] ^= 1
     path.write_bytes(content)
-    assert [verdict.name for verdict in check_artifact(path).failures] == ["checksums"]
+    assert [verdict.name for verdict in check_fidelity(path).failures] == ["checksums"]
     with pytest.raises(NibbleError, match=r"damaged.*checksum"):
         nibblelm.load(path)
     path.write_bytes(content[: len(content) // 2])

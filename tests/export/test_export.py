@@ -13,7 +13,7 @@ from ci.exports import SMOL
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
-from nibblelm.verify.check import check_artifact
+from tests.faults import check_fidelity
 from tests.tiny import make_hf_model
 
 
@@ -76,7 +76,7 @@ def test_the_shortest_context_holds_a_prompt_and_a_reply(export, tiny_checkpoint
     with pytest.raises(NibbleError, match="takes 2 to"):
         export(tiny_checkpoint, backend=backend, max_seq_length=1)
     path = export(tiny_checkpoint, backend=backend, max_seq_length=2, quantize="int8")
-    assert check_artifact(path, threads=1).failures == []
+    assert check_fidelity(path, threads=1).failures == []
     assert len(nibblelm.load(path, threads=1).generate([5], ignore_eos=True).token_ids) == 1
 
 

@@ -13,8 +13,7 @@ from nibblelm import NibbleError
 from nibblelm.runtime.model import responder_of
 from nibblelm.runtime.profile import measuring
 from nibblelm.runtime.programs.xnnpack import XnnpackProgram
-from nibblelm.verify.check import check_artifact
-from tests.faults import XNNPACK_FAULTS, Parts, decode_off_by_one, prefill_reversed
+from tests.faults import XNNPACK_FAULTS, Parts, check_fidelity, decode_off_by_one, prefill_reversed
 
 CONTEXT = 320
 GREEDY = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
@@ -129,13 +128,13 @@ def test_a_manifest_that_misstates_the_program_is_refused(artifact, tmp_path):
 @pytest.mark.parametrize("fault", [decode_off_by_one, prefill_reversed])
 def test_check_tells_prefill_from_decode(artifact, fault):
     options = {"max_probes": 1, "max_kl": 100, "threads": 1}
-    assert not check_artifact(artifact, **options).failures
+    assert not check_fidelity(artifact, **options).failures
     with fault(XnnpackProgram):
-        assert "decode" in [v.name for v in check_artifact(artifact, **options).failures]
+        assert "decode" in [v.name for v in check_fidelity(artifact, **options).failures]
 
 
 @pytest.mark.parametrize("fault", XNNPACK_FAULTS)
 def test_check_finds_wrong_weights(artifact, tmp_path, fault):
     parts = Parts(artifact)
-    report = check_artifact(parts.write(tmp_path / "bad.pte", **fault(parts)), max_probes=1)
+    report = check_fidelity(parts.write(tmp_path / "bad.pte", **fault(parts)), max_probes=1)
     assert "simulation" in [verdict.name for verdict in report.failures]

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 import torch
 
+import nibblelm
 from nibblelm.errors import NibbleError
 from nibblelm.runtime.programs.fused import FusedProgram
 from nibblelm.verify import check
-from nibblelm.verify.check import check_artifact
 from tests import faults
+from tests.faults import check_fidelity
+from tests.tiny import make_hf_model
 
 CAUGHT_BY = dict.fromkeys(faults.FILE_FAULTS, "simulation")
 CAUGHT_BY[faults.wrong_tokenizer] = "tokenizer"
@@ -31,7 +33,7 @@ def copy(tmp_path):
 
 
 def failed(path, **options):
-    return [verdict.name for verdict in check_artifact(path, **options).failures]
+    return [verdict.name for verdict in check_fidelity(path, **options).failures]
 
 
 def change_logits(monkeypatch, change):
@@ -40,7 +42,7 @@ def change_logits(monkeypatch, change):
 
 
 def test_sound_files_pass(tiny_artifact, tiny_float_artifact):
-    rounded, exact = check_artifact(tiny_artifact), check_artifact(tiny_float_artifact)
+    rounded, exact = check_fidelity(tiny_artifact), check_fidelity(tiny_float_artifact)
     assert rounded.failures == exact.failures == []
     assert exact.float_kl < 1e-4 < 0.01 < rounded.float_kl
     assert exact.simulation_kl_limit < rounded.simulation_kl_limit
@@ -86,7 +88,7 @@ def test_a_sample_is_judged_where_the_float_model_continues(tiny, copy, monkeypa
     monkeypatch.setattr("nibblelm.runtime.engine.sampler.sample_row", lambda *_: token)
     assert failed(tiny.write(copy)) == []
     tiny.write(copy, members=tiny.edited("acceptance.json", continues))
-    (failure,) = check_artifact(copy).failures
+    (failure,) = check_fidelity(copy).failures
     assert (failure.name, f"prose is {flaw}" in failure.finding) == ("samples", True)
     monkeypatch.undo()
     assert failed(copy) == []
@@ -114,17 +116,18 @@ def test_checksums_cover_the_program_and_every_member(tiny, copy):
 )
 def test_an_invalid_test_is_damage(tiny, copy, edit):
     with pytest.raises(NibbleError, match="acceptance test is invalid"):
-        check_artifact(tiny.write(copy, members=tiny.edited("acceptance.json", edit)))
+        check_fidelity(tiny.write(copy, members=tiny.edited("acceptance.json", edit)))
 
 
 def test_a_file_without_a_test_does_not_pass(tiny, copy):
     with pytest.raises(NibbleError, match="no acceptance test"):
-        check_artifact(tiny.write(copy, members={"acceptance.json": None}))
+        check_fidelity(tiny.write(copy, members={"acceptance.json": None}))
 
 
 @pytest.mark.real_model
 def test_the_real_model_passes_with_every_sample_judged(smol, smol_artifact):
-    report = check_artifact(smol_artifact)
+    report = nibblelm.check(smol_artifact)
+    assert [it.name for it in report.verdicts[-3:]] == ["prediction", "template", "conversation"]
     assert report.failures == []
     assert [probe.float_continues for probe in report.probes] == [True] * 4
     assert len(smol.members["acceptance.json"]) < 150_000
@@ -145,3 +148,36 @@ def test_wrong_stop_tokens_leave_the_real_model_nothing_to_say(smol, copy):
     manifest["text"]["stop_ids"] = list(range(manifest["vocab_size"]))
     smol.write(copy, members={"manifest.json": json.dumps(manifest).encode()})
     assert failed(copy, max_probes=1) == ["samples"]
+
+
+def test_a_fault_at_late_positions_fails(tiny_artifact, monkeypatch):
+    change_logits(
+        monkeypatch, lambda rows, step: rows[:, ::-1].copy() if step.positions[-1] > 1000 else rows
+    )
+    assert failed(tiny_artifact) == ["long"]
+
+
+def test_the_long_probe_goes_past_the_window(export, tmp_path):
+    folder = make_hf_model(tmp_path, model_type="mistral", sliding_window=1400, num_hidden_layers=1)
+    parts = faults.Parts(export(folder))
+    assert json.loads(parts.members["soundness.json"])["probes"][-1]["start"] > 1400
+
+
+def test_a_tokenizer_that_mangles_other_scripts_fails(tiny, copy):
+    def strip_accents(tokenizer):
+        tokenizer["normalizer"] = {"type": "Sequence", "normalizers": [{"type": "NFD"}]}
+
+    (failure,) = check_fidelity(
+        tiny.write(copy, members=tiny.edited("tokenizer", strip_accents))
+    ).failures
+    assert (failure.name, "accents" in failure.finding) == ("tokenizer", True)
+
+
+def test_the_int8_cache_can_be_judged(tiny_float_artifact, monkeypatch):
+    fp16, int8 = (check_fidelity(tiny_float_artifact, kv_cache=it) for it in ("fp16", "int8"))
+    assert int8.passed and int8.simulation_kl > 10 * fp16.simulation_kl
+    change_logits(monkeypatch, lambda rows, step: rows * 1.5)
+    assert (
+        "needs the fp16 cache"
+        in check_fidelity(tiny_float_artifact, kv_cache="int8").failures[0].remedy
+    )

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -11,31 +10,14 @@ from tempfile import NamedTemporaryFile
 import msgspec
 
 from nibblelm.checkpoints.checkpoint import Checkpoint
-from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Warn
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack import stock_tokenizer
 from nibblelm.text.prompts import PromptEncoder
-from nibblelm.text.template import ChatTemplate
 from nibblelm.text.tokenizer import open_tokenizer
+from nibblelm.text.turns import Markers, Turns, turns_of
 
 _TOKENIZER_SUFFIXES = {"huggingface": ".tokenizer.json", "sentencepiece": ".tokenizer.model"}
-_SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character
-
-
-@dataclass(frozen=True)
-class Markers:
-    before: str
-    after: str
-
-
-@dataclass(frozen=True)
-class Turns:
-    """Each `after` runs up to where the reply begins, but for the system message's."""
-
-    first_user: Markers
-    next_user: Markers | None  # `before` closes the last reply
-    system: Markers | None  # with its text, these take the place of `first_user.before`
 
 
 @dataclass(frozen=True)
@@ -66,9 +48,7 @@ def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) ->
         ids = encode(text)
         return GoldenPrompt(text, len(ids) - len(tokenizer.encode(text)), ids)
 
-    turns = None
-    if config.chat_template is not None:
-        turns = _turns(ChatTemplate(config.chat_template, config.special_tokens, tokenizer))
+    turns = turns_of(config, tokenizer)
     markers = Markers("", "") if turns is None else turns.first_user
     golden = prompt(markers.before + QUESTION + markers.after)
     prompts = {"the golden prompt": golden}
@@ -95,26 +75,6 @@ def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) ->
         tokenizer_path: checkpoint.tokenizer_file,
         output.with_suffix(".app.json"): document.encode(),
     }
-
-
-def _turns(template: ChatTemplate) -> Turns | None:
-    def around(*roles: str) -> list[str]:
-        """The text around these messages. There is none if the template refuses or drops one."""
-        with suppress(NibbleError):
-            pieces = template.render([{"role": r, "content": _SLOT} for r in roles]).split(_SLOT)
-            if len(pieces) == len(roles) + 1:
-                return pieces
-        return []
-
-    first, later = around("user"), around("user", "assistant", "user")
-    system = around("system", "user")
-    if not first:
-        return None
-    return Turns(
-        first_user=Markers(*first),
-        next_user=Markers(*later[2:]) if later else None,
-        system=Markers(*system[:2]) if system else None,
-    )
 
 
 def _stock_fault(checkpoint: Checkpoint, prompts: dict[str, GoldenPrompt]) -> str | None:
