@@ -19,10 +19,10 @@ import torch
 
 from nibblelm.artifact.archive import MEMBER_FOLDER, append_members
 from nibblelm.artifact.reader import Artifact
-from nibblelm.export.fused.packing import PackedMatrix, pack, unpack
 from nibblelm.quant.codecs import (
     CODECS,
 )
+from nibblelm.quant.packing import PackedMatrix, pack, unpack
 from nibblelm.runtime.programs.fused import FusedProgram
 from nibblelm.runtime.programs.xnnpack import XnnpackProgram
 from nibblelm.verify.check import check

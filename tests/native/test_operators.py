@@ -8,7 +8,6 @@ import torch
 
 from nibblelm import _native
 from nibblelm.export.fused import operators
-from nibblelm.export.fused.packing import into_panels, pack, unpack
 from nibblelm.quant.codecs import (
     CODECS,
     FLOAT_CODECS,
@@ -16,6 +15,7 @@ from nibblelm.quant.codecs import (
     INTEGER_CODECS,
 )
 from nibblelm.quant.matrix import QuantizedMatrix
+from nibblelm.quant.packing import into_panels, pack, unpack
 
 every_kernel = pytest.mark.parametrize("kernels", _native.supported_kernels())
 

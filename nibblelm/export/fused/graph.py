@@ -6,11 +6,11 @@ from torch.export import Dim, ExportedProgram
 
 from nibblelm.export.fused import operators as ops
 from nibblelm.export.fused.lowerings import LOWERINGS, FusedLinear, Panels, StepInputs
-from nibblelm.export.fused.packing import pack
 from nibblelm.models.mixers.attention import Attention
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.packing import pack
 
 MAX_STEP_TOKENS = 256
 

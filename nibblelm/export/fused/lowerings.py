@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nibblelm.export.fused import operators as ops
-from nibblelm.export.fused.packing import PackedMatrix, into_panels, pack
 from nibblelm.models.mixers.attention import Attention
 from nibblelm.models.mixers.gated_mlp import GatedMLP
 from nibblelm.models.mixers.mixer import Mixer
@@ -13,6 +12,7 @@ from nibblelm.models.rope import Rope
 from nibblelm.models.spec import Block, ModelSpec
 from nibblelm.models.weights import BlockWeights, Linear
 from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.packing import PackedMatrix, into_panels, pack
 
 
 class StepInputs(NamedTuple):

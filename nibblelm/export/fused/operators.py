@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from nibblelm._native import PAGE_TOKENS
-from nibblelm.export.fused.packing import PackedMatrix, from_panels, unpack
 from nibblelm.quant.activations import round_activations
 from nibblelm.quant.matrix import as_float
+from nibblelm.quant.packing import PackedMatrix, from_panels, unpack
 
 Definition = TypeVar("Definition", bound=Callable[..., Tensor])
 
