@@ -9,34 +9,38 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nibblelm.cli import flags, target
+from nibblelm.cli import eval_report, flags, target
+from nibblelm.cli.eval_reference import is_exported, load_with_reference
 from nibblelm.cli.output import print_json, progress_bars, show, table
 from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra, require_extra
 
 if TYPE_CHECKING:
     from nibblelm.verify.cases import CasesScore
-    from nibblelm.verify.float_reference import FloatReference
     from nibblelm.verify.perplexity import TextScore
-    from nibblelm.verify.tasks import TaskScore
 
 USAGE = "TARGET (--text FILE | --cases FILE | --tasks TASK ...) [options]"
 EXAMPLES = """\
   nibblelm eval smol.pte --text book.txt --reference smollm2 --max-kl 0.1
+  nibblelm eval smol.pte --text book.txt --reference smollm2 --layers
+  nibblelm eval new.pte --reference old.pte --text book.txt --cases cases.jsonl
   nibblelm eval smol.pte --cases cases.jsonl --min-match 0.9 --json
   nibblelm eval stories15M --pte-path m.pte --tasks wikitext --limit 5
 """
 
-# Each of these flags would do nothing without the other.
-NEEDS = {
-    "reference": "text",
-    "chunks": "text",
-    "chunk_size": "text",
-    "max_kl": "reference",
-    "min_match": "cases",
-    "max_new_tokens": "cases",
-    "limit": "tasks",
-}
+# Each flag on the left would do nothing without one of those on its right.
+NEEDS = (
+    ("chunks", "text"),
+    ("chunk_size", "text"),
+    ("max_kl", "reference"),
+    ("max_kl", "text"),
+    ("layers", "reference"),
+    ("layers", "text"),
+    ("reference", "text", "cases"),
+    ("min_match", "cases"),
+    ("max_new_tokens", "cases"),
+    ("limit", "tasks"),
+)
 
 
 def share(text: str) -> float:
@@ -46,6 +50,11 @@ def share(text: str) -> float:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference",
+        metavar="MODEL|FILE",
+        help="compare with this float model or exported file: KL on a text, and changed answers",
+    )
     add = parser.add_argument_group("on a text").add_argument
     add(
         "--text",
@@ -54,10 +63,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="measure perplexity on this text",
     )
-    add("--reference", metavar="MODEL", help="and KL and top-1 agreement with this float model")
     add("--chunks", type=flags.positive, metavar="N", help="score at most N chunks (default: 8)")
     add("--chunk-size", type=flags.positive, metavar="N", help="tokens a chunk (default: 512)")
     add("--max-kl", type=flags.nats, metavar="KL", help="fail if the KL is above this")
+    add("--layers", action="store_true", help="estimate which matrices cost the most KL")
     add = parser.add_argument_group("on cases").add_argument
     add(
         "--cases",
@@ -66,7 +75,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="JSON Lines of prompts and expected answers",
     )
-    add("--max-new-tokens", type=flags.positive, metavar="N", help="a reply's most (default: 64)")
+    add(
+        "--max-new-tokens",
+        type=flags.positive,
+        metavar="N",
+        help="a reply's most (default: 64 for a prompt, 4096 for a chat)",
+    )
     add("--min-match", type=share, metavar="SHARE", help="fail if a smaller share of cases match")
     add = parser.add_argument_group("on lm-eval's tasks").add_argument
     add(
@@ -90,29 +104,32 @@ def run(args: Namespace) -> None:
     from dataclasses import asdict
 
     from nibblelm.files import read_text
-    from nibblelm.verify.cases import DEFAULT_MAX_NEW_TOKENS, read_cases, score_cases
-    from nibblelm.verify.perplexity import DEFAULT_CHUNKS, score_text
+    from nibblelm.verify.case_changes import compare_cases
+    from nibblelm.verify.cases import read_cases, score_cases
+    from nibblelm.verify.perplexity import DEFAULT_CHUNKS, cut_text, score_text
 
     text = None if args.text is None else read_text(args.text)
     cases = None if args.cases is None else read_cases(args.cases)
-    if args.reference is not None:
-        target.check_device(args)
-    model = target.load(args)
-    reference = None if args.reference is None else open_reference(args)
-    on_text, on_cases, on_tasks = None, None, None
+    model, reference = load_with_reference(args)
+    chunks, limit = args.chunks or DEFAULT_CHUNKS, args.max_new_tokens
+    on_text, on_layers, on_cases, changes, on_tasks = None, None, None, None, None
     with progress_bars() as progress, redirect_stdout(sys.stderr):  # lm-eval prints as it works
         if text is not None:
             [on_text] = score_text(
                 [model],
                 text,
-                reference=reference,
-                chunks=args.chunks or DEFAULT_CHUNKS,
+                reference=reference.for_text,
+                chunks=chunks,
                 chunk_size=args.chunk_size,
                 progress=progress,
             )
+            if reference.for_layers is not None:
+                pieces = cut_text([model], text, reference.for_text, chunks, args.chunk_size)
+                on_layers = reference.for_layers.estimate(pieces, progress)
         if cases is not None:
-            limit = args.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
             on_cases = score_cases(model, cases, max_new_tokens=limit, progress=progress)
+            if reference.for_cases is not None:
+                changes = compare_cases(reference.for_cases, cases, on_cases, limit, progress)
         if args.tasks:
             from nibblelm.verify.tasks import score_tasks
 
@@ -127,11 +144,19 @@ def run(args: Namespace) -> None:
                 "failures": failures,
                 "text": on_text and asdict(on_text),
                 "cases": on_cases and asdict(on_cases),
+                "layers": on_layers and asdict(on_layers),
+                "changes": changes and asdict(changes),
                 "tasks": None if on_tasks is None else list(map(asdict, on_tasks)),
             }
         )
     else:
-        rows = [*text_rows(on_text), *case_rows(on_cases), *task_rows(on_tasks)]
+        rows = [
+            *eval_report.text_rows(on_text, "Reference" if is_exported(args) else "Float"),
+            *eval_report.layer_rows(on_layers),
+            *eval_report.case_rows(on_cases),
+            *eval_report.change_rows(changes),
+            *eval_report.task_rows(on_tasks),
+        ]
         show(table(rows))
     if failures:
         raise NibbleError(" ".join(failures))
@@ -140,32 +165,20 @@ def run(args: Namespace) -> None:
 def check_usage(args: Namespace) -> None:
     if args.text is None and args.cases is None and args.tasks is None:
         raise flags.UsageError("say what to measure on: --text, --cases or --tasks")
-    for name, needed in NEEDS.items():
-        if getattr(args, name) is not None and getattr(args, needed) is None:
-            raise flags.UsageError(f"--{name.replace('_', '-')} needs --{needed}")
-    if args.reference is not None:
+    given = {name for name, value in vars(args).items() if value is not None and value is not False}
+    for name, *needed in NEEDS:
+        if name in given and given.isdisjoint(needed):
+            raise flags.UsageError(f"--{name.replace('_', '-')} needs --{' or --'.join(needed)}")
+    if args.layers and is_exported(args):
+        raise flags.UsageError(
+            "--layers needs the float MODEL as --reference, not an exported file"
+        )
+    if args.layers and args.eager:
+        raise flags.UsageError("--layers measures an exported file. Leave out either it or --eager")
+    if args.reference is not None and not is_exported(args):
         import_extra("--reference", "export", "torch", "safetensors")
     if args.tasks is not None:
         require_extra("--tasks", "tasks", "lm_eval")
-
-
-def open_reference(args: Namespace) -> FloatReference:
-    import torch
-
-    from nibblelm.checkpoints.source import ModelSource
-    from nibblelm.verify.float_reference import FloatReference
-
-    if args.threads is not None:
-        torch.set_num_threads(args.threads)
-    source = ModelSource(
-        args.reference,
-        tokenizer_path=args.tokenizer_path,
-        params_path=args.params_path,
-        lora=args.lora,
-        hf_token=args.hf_token,
-        model_directory=args.model_directory,
-    )
-    return FloatReference(source, args.device)
 
 
 def missed_gates(
@@ -175,33 +188,3 @@ def missed_gates(
         yield f"The KL is {text.reference.kl:.4g}, above --max-kl {args.max_kl:g}."
     if cases and args.min_match is not None and cases.match < args.min_match:
         yield f"{cases.matched} of {cases.total} cases match, below --min-match {args.min_match:g}."
-
-
-def text_rows(score: TextScore | None) -> Iterator[tuple[str, str]]:
-    if score is None:
-        return
-    yield "Scored", f"{score.scored_tokens:,} tokens (chunks: {score.chunks} of {score.chunk_size})"
-    yield "Perplexity", f"{score.perplexity:,.3f}"
-    if reference := score.reference:
-        yield "Float perplexity", f"{reference.perplexity:,.3f}"
-        yield "KL", f"{reference.kl:.4f} ± {reference.kl_error:.4f} nats"
-        yield "Top-1 agreement", f"{reference.top1_agreement:.1%}"
-
-
-def case_rows(score: CasesScore | None) -> Iterator[tuple[str, str]]:
-    if score is None:
-        return
-    for result in score.results:
-        if not result.matched:
-            name = result.index + 1 if result.id is None else result.id
-            expected = " or ".join(map(repr, result.expected))
-            cut = " (cut at its length limit)" if result.finish_reason == "length" else ""
-            yield f"Case {name}", f"expected {expected}, got {result.text!r}{cut}"
-    yield "Matched", f"{score.matched:,} of {score.total:,} cases ({score.match:.1%})"
-
-
-def task_rows(scores: list[TaskScore] | None) -> Iterator[tuple[str, str]]:
-    for score in scores or ():
-        filter = "" if score.filter == "none" else f" ({score.filter})"
-        error = "" if score.error is None else f" ± {score.error:.4f}"
-        yield f"{score.task} {score.metric}{filter}", f"{score.value:,.4f}{error}"

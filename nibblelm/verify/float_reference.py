@@ -2,45 +2,82 @@
 
 from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nibblelm.artifact import acceptance
+from nibblelm.artifact.archive import blaming_file
+from nibblelm.artifact.reader import Artifact
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.models.decoder import decoder_states, head_matrix
 from nibblelm.models.device import choose_device
-from nibblelm.runtime.model import Model
 from nibblelm.text.prompts import PromptEncoder
 from nibblelm.text.tokenizer import open_tokenizer
+from nibblelm.verify.divergence import log_softmax
 
 # So many tokens go through a layer each time it is loaded, which bounds the activations.
 _PASS_TOKENS = 4096
 
+# Between two merges of one adapter, which differ only by the dtype that they were saved in.
+_SAME_MODEL_KL = 0.005
+_IDENTIFYING_PROBES = 4  # each takes a pass through the model
+_INVALID_TEST = (msgspec.DecodeError, ValueError, IndexError)
+
 
 class FloatReference:
     def __init__(self, source: ModelSource, device: str | None = None) -> None:
-        self._device = choose_device(device)
-        self._checkpoint = checkpoint = open_checkpoint(source)
+        self.device = choose_device(device)
+        self.checkpoint = checkpoint = open_checkpoint(source)
+        self.name = checkpoint.name
+        self.vocab_size, self.context = checkpoint.spec.vocab_size, checkpoint.spec.context
         tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
-        spec = checkpoint.spec
-        self._encoder = PromptEncoder(tokenizer, checkpoint.text, spec.vocab_size, spec.context)
+        self._encoder = PromptEncoder(tokenizer, checkpoint.text, self.vocab_size, self.context)
 
-    def check_matches(self, model: Model, text: str, tokens: list[int]) -> None:
-        """Refuse a model whose ids mean other things than the reference's."""
-        if (
-            model.manifest.vocab_size != self._checkpoint.spec.vocab_size
-            or self._encoder.encode_text(text, literal=True) != tokens
-        ):
-            raise NibbleError(
-                f"{self._checkpoint.name} has another vocabulary than the artifact. The reference "
-                f"should be the model that it was exported from, {model.manifest.model}."
-            )
+    def tokenize(self, text: str) -> list[int]:
+        return self._encoder.encode_text(text, literal=True)
 
     def logits(self, chunks: NDArray[np.int64], start: int) -> Iterator[NDArray[np.float32]]:
-        """For each row of [chunks, T] ids, the [T - start, vocabulary] logits from `start` on."""
-        head = head_matrix(self._checkpoint).to(self._device, torch.float32)
+        head = head_matrix(self.checkpoint).to(self.device, torch.float32)
         for batch in torch.tensor(chunks).split(max(1, _PASS_TOKENS // chunks.shape[1])):
-            for states in decoder_states(self._checkpoint, batch, self._device):
+            for states in decoder_states(self.checkpoint, batch, self.device):
                 yield (states[start:] @ head.T).cpu().numpy()
+
+    def require_same_adapter(self, artifact: Artifact) -> None:
+        """Refuse another fine-tune than the file's, whose distance would pass for rounding error.
+
+        A folder that the user merged names no adapter, so it is known by its predictions.
+        """
+        model, theirs, ours = (
+            artifact.manifest.model,
+            artifact.manifest.adapter,
+            self.checkpoint.adapter,
+        )
+        differs_by_name = self.name == model and (ours is None) != (theirs is None)
+        if not differs_by_name and self._predicts_as_source_of(artifact):
+            return
+        if theirs is None:
+            raise NibbleError(
+                f"The reference has the adapter {ours}, which {artifact.path} was exported "
+                "without. Leave out --lora, or export the file with it."
+            )
+        raise NibbleError(
+            f"{artifact.path} was exported from {model} with the adapter {theirs}, which the "
+            f"reference lacks. Give that model as --reference and that adapter's folder as --lora."
+        )
+
+    def _predicts_as_source_of(self, artifact: Artifact) -> bool:
+        """Whether it gives the float model's predictions that the file recorded at export."""
+        if self.vocab_size != artifact.manifest.vocab_size:
+            return False
+        with blaming_file(artifact.path, "its acceptance test is invalid", *_INVALID_TEST):
+            document = artifact.read(acceptance.MEMBER)
+            test = msgspec.json.decode(document, type=acceptance.AcceptanceTest)
+            for probe in test.probes[:_IDENTIFYING_PROBES]:
+                [logits] = self.logits(np.array([probe.tokens[: len(probe.float_model.ids)]]), 0)
+                if probe.float_model.kl_to(log_softmax(logits)) > _SAME_MODEL_KL:
+                    return False
+        return True

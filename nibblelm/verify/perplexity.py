@@ -1,4 +1,4 @@
-"""How well artifacts predict a text, and how close they stay to the float model while they do.
+"""How well artifacts predict a text, and how close they stay to a reference while they do.
 
 The method is llama-perplexity's, so the figures compare with its own: the text is cut into chunks
 that each start from an empty context, and only the second half of each is scored.
@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import repeat
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +17,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
 from nibblelm.runtime.model import Model
 from nibblelm.verify.divergence import kl_divergence, log_softmax
-
-if TYPE_CHECKING:
-    from nibblelm.verify.float_reference import FloatReference
+from nibblelm.verify.reference import Reference
 
 DEFAULT_CHUNKS = 8
 DEFAULT_CHUNK_SIZE = 512
@@ -31,8 +28,8 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 
 @dataclass(frozen=True)
 class Closeness:
-    perplexity: float  # the float model's own
-    kl: float  # the mean of KL(float ‖ artifact), in nats
+    perplexity: float  # the reference's own
+    kl: float  # the mean of KL(reference ‖ artifact), in nats
     kl_error: float  # its standard error, taking the positions as independent
     top1_agreement: float  # the share of positions where both rank the same token first
 
@@ -50,7 +47,7 @@ def score_text(
     models: Sequence[Model],
     text: str,
     *,
-    reference: FloatReference | None = None,
+    reference: Reference | None = None,
     chunks: int = DEFAULT_CHUNKS,
     chunk_size: int | None = None,
     progress: Progress = silent,
@@ -59,26 +56,48 @@ def score_text(
 
     The reference runs once for all of them.
     """
-    size = _choose_chunk_size(chunk_size, min(model.context for model in models))
-    text = text[: chunks * size * _MAX_CHARACTERS_PER_TOKEN]
-    tokens = models[0].tokenize(text, literal=True)
-    if any(model.tokenize(text, literal=True) != tokens for model in models[1:]):
-        raise NibbleError("The artifacts tokenize the text differently, so they do not compare.")
-    if reference is not None:
-        for model in models:
-            reference.check_matches(model, text, tokens)
-
-    pieces = _cut(tokens, chunks, size, models[0].manifest.text.bos_id)
-    first = size // 2
+    pieces = cut_text(models, text, reference, chunks, chunk_size)
+    size = pieces.shape[1]
+    first = first_scored(size)
     inputs, targets = pieces[:, :-1], pieces[:, first + 1 :]
-    float_logits = repeat(None) if reference is None else reference.logits(inputs, first)
+    references = repeat(None) if reference is None else reference.logits(inputs, first)
     tallies = [_Tally() for _ in models]
-    for index, logits in zip(progress(len(pieces), "Scoring chunks"), float_logits, strict=False):
+    for index, logits in zip(progress(len(pieces), "Scoring chunks"), references, strict=False):
         expected = None if logits is None else _log_probabilities(logits, "The reference")
         for model, tally in zip(models, tallies, strict=True):
             actual = model.logits(inputs[index].tolist(), start=first)
             tally.add(targets[index], _log_probabilities(actual, "The artifact"), expected)
     return [tally.score(len(pieces), size) for tally in tallies]
+
+
+def cut_text(
+    models: Sequence[Model],
+    text: str,
+    reference: Reference | None,
+    chunks: int,
+    chunk_size: int | None,
+) -> NDArray[np.int64]:
+    """[chunks, size] token ids that mean the same to all these models, and fit their contexts."""
+    context = min(it.context for it in (*models, reference) if it is not None)
+    size = _choose_chunk_size(chunk_size, context)
+    text = text[: chunks * size * _MAX_CHARACTERS_PER_TOKEN]
+    tokens = models[0].tokenize(text, literal=True)
+    if any(model.tokenize(text, literal=True) != tokens for model in models[1:]):
+        raise NibbleError("The artifacts tokenize the text differently, so they do not compare.")
+    if reference is not None and (
+        any(model.manifest.vocab_size != reference.vocab_size for model in models)
+        or reference.tokenize(text) != tokens
+    ):
+        raise NibbleError(
+            f"{reference.name} has another vocabulary than the artifact, or tokenizes the text "
+            f"differently, so KL has no meaning. Name {models[0].manifest.model} or an export of "
+            "it as the reference, or compare the two with --cases alone."
+        )
+    return _cut(tokens, chunks, size, models[0].manifest.text.bos_id)
+
+
+def first_scored(chunk_size: int) -> int:
+    return chunk_size // 2
 
 
 def _choose_chunk_size(asked: int | None, context: int) -> int:
@@ -115,7 +134,7 @@ class _Tally:
 
     def __init__(self) -> None:
         self._losses: list[float] = []
-        self._float_losses: list[float] = []
+        self._reference_losses: list[float] = []
         self._kls: list[float] = []
         self._agreements: list[bool] = []
 
@@ -128,7 +147,7 @@ class _Tally:
         rows = np.arange(len(targets))
         self._losses += (-actual[rows, targets]).tolist()
         if expected is not None:
-            self._float_losses += (-expected[rows, targets]).tolist()
+            self._reference_losses += (-expected[rows, targets]).tolist()
             self._kls += kl_divergence(expected, actual).tolist()
             self._agreements += (expected.argmax(-1) == actual.argmax(-1)).tolist()
 
@@ -136,7 +155,7 @@ class _Tally:
         closeness = None
         if self._kls:
             closeness = Closeness(
-                perplexity=float(np.exp(np.mean(self._float_losses))),
+                perplexity=float(np.exp(np.mean(self._reference_losses))),
                 kl=float(np.mean(self._kls)),
                 kl_error=float(np.std(self._kls) / np.sqrt(len(self._kls))),
                 top1_agreement=float(np.mean(self._agreements)),

@@ -1,0 +1,154 @@
+"""An estimate of the KL that each of a file's matrices would cost if all the others were float.
+
+To second order, an error e in a linear's output costs ½·(g·e)², where g is that output's gradient
+of the log-likelihood of tokens that the float model would draw. One backward pass, a layer at a
+time, gives every g. The error is the real one: the file's stored matrix, applied to inputs that are
+rounded as its kernels round them. Errors at different positions are taken as independent.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from nibblelm.artifact.reader import Artifact
+from nibblelm.errors import NibbleError
+from nibblelm.models.decoder import (
+    block_forward,
+    float_linear,
+    head_inputs,
+    head_matrix,
+    into_stream,
+)
+from nibblelm.models.mixers.mixer import Mixer
+from nibblelm.models.spec import Block
+from nibblelm.models.weights import Linear, Weights
+from nibblelm.progress import Progress, silent
+from nibblelm.quant.activations import round_activations
+from nibblelm.quant.matrix import Matrix, as_float, select_rows
+from nibblelm.quant.rotation import RotatedWeights
+from nibblelm.quant.simulation import HEAD_ROWS
+from nibblelm.verify.float_reference import FloatReference
+from nibblelm.verify.perplexity import first_scored
+from nibblelm.verify.stored_matrices import StoredMatrices
+
+MAX_TOKENS = 2048  # enough to rank by; each block's inputs are kept for so many
+
+
+@dataclass(frozen=True)
+class MatrixCost:
+    name: str  # as in the manifest
+    encoding: str
+    group_size: int | None
+    bytes: int
+    estimated_kl: float  # in nats a token
+
+
+@dataclass(frozen=True)
+class MatrixCosts:
+    scored_tokens: int
+    estimated_kl: float  # the sum over the matrices
+    matrices: list[MatrixCost]  # the costliest first
+
+
+class CostEstimator:
+    def __init__(self, artifact: Artifact, reference: FloatReference) -> None:
+        self._manifest = manifest = artifact.manifest
+        self._stored = StoredMatrices(artifact)
+        self._device, checkpoint = reference.device, reference.checkpoint
+        shapes = {matrix.name: (matrix.rows, matrix.columns) for matrix in manifest.matrices}
+        if shapes != checkpoint.spec.matrix_shapes():
+            raise NibbleError(
+                f"{reference.name} has other matrices than {artifact.path}. --layers needs the "
+                f"model that the file was exported from, {manifest.model}."
+            )
+        # A calibrated file's matrices lie in rotated bases, which depend only on the model.
+        is_rotated = manifest.calibration is not None
+        self._weights: Weights[Tensor] = RotatedWeights(checkpoint) if is_rotated else checkpoint
+
+    def estimate(self, chunks: NDArray[np.int64], progress: Progress = silent) -> MatrixCosts:
+        """On the positions that `score_text` scores, in the first of [chunks, size] token ids."""
+        size = chunks.shape[1]
+        tokens = torch.tensor(chunks[: max(1, MAX_TOKENS // size), :-1])
+        scored = len(tokens) * (size - 1 - first_scored(size))
+        totals = self._total_costs(tokens, first_scored(size), progress)
+        costs = [
+            MatrixCost(it.name, it.encoding, it.group_size, it.bytes, totals[it.name] / scored)
+            for it in self._manifest.matrices
+        ]
+        costs.sort(key=lambda cost: cost.estimated_kl, reverse=True)
+        return MatrixCosts(scored, sum(cost.estimated_kl for cost in costs), costs)
+
+    def _total_costs(self, tokens: Tensor, first: int, progress: Progress) -> dict[str, float]:
+        weights, spec = self._weights, self._weights.spec
+        rows = weights.embedding()[tokens].float()
+        x, streams = into_stream(weights, rows).to(self._device), []
+        for block in spec.walk(progress, "Tracing the float model"):
+            streams.append(x)
+            x = block_forward(x, block, weights.block(block), spec)
+
+        head_cost, gradient = self._through_head(x, first)
+        costs = {"embedding": 0.0, self._head_name: head_cost}
+        for step in progress(spec.n_layers, "Measuring matrices"):
+            for block in reversed(spec.layer(spec.n_layers - 1 - step)):
+                block_costs, gradient = self._through_block(block, streams.pop(), gradient)
+                costs |= block_costs
+
+        stored = as_float(select_rows(self._stored.read("embedding"), tokens.flatten()))
+        error = into_stream(weights, stored.view(rows.shape) - rows)
+        costs["embedding"] += _cost((gradient.cpu() * error).sum(-1))
+        return costs
+
+    @property
+    def _head_name(self) -> str:
+        return "embedding" if self._weights.spec.tied else "head"
+
+    def _through_head(self, stream: Tensor, first: int) -> tuple[float, Tensor]:
+        with torch.enable_grad():
+            inputs = head_inputs(self._weights, stream.requires_grad_()[:, first:])
+        table, stored = head_matrix(self._weights).to(stream), self._stored.read(self._head_name)
+        generator, cost, gradients = torch.Generator().manual_seed(0), 0.0, []
+        for x in inputs.detach():  # all the logits at once would be gigabytes
+            logits = x @ table.T
+            blocks = (slice(at, at + HEAD_ROWS) for at in range(0, len(table), HEAD_ROWS))
+            actual = torch.cat([_product(x, select_rows(stored, rows)) for rows in blocks], -1)
+            logit_gradient = logits.softmax(-1)
+            drawn = torch.multinomial(logit_gradient.cpu(), 1, generator=generator).flatten()
+            logit_gradient[torch.arange(len(drawn)), drawn] -= 1
+            cost += _cost((logit_gradient * (actual - logits)).sum(-1))
+            gradients.append(logit_gradient @ table)
+        (gradient,) = torch.autograd.grad(inputs, stream, torch.stack(gradients))
+        return cost, gradient
+
+    def _through_block(
+        self, block: Block[Mixer], stream: Tensor, gradient: Tensor
+    ) -> tuple[dict[str, float], Tensor]:
+        own = self._weights.block(block)
+        outputs: list[Tensor] = []
+        errors: dict[str, Tensor] = {}
+
+        def record(part: str, x: Tensor) -> Tensor:
+            name, linear = block.name_of(part), own.linears[part]
+            outputs.append(float_linear(x, linear))
+            actual = _product(x.detach(), self._stored.read(name), linear.bias)
+            errors[name] = actual - outputs[-1].detach()
+            return outputs[-1]
+
+        with torch.enable_grad():
+            result = block_forward(stream.requires_grad_(), block, own, self._weights.spec, record)
+        gradient, *gradients = torch.autograd.grad(result, [stream, *outputs], gradient)
+        pairs = zip(errors.items(), gradients, strict=True)
+        return {name: _cost((g * error).sum(-1)) for (name, error), g in pairs}, gradient
+
+
+def _product(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    """As the kernels compute it."""
+    x = x if isinstance(matrix, Tensor) else round_activations(x)
+    return float_linear(x, Linear(as_float(matrix), bias))
+
+
+def _cost(changes: Tensor) -> float:
+    """From each position's first-order change in the log-likelihood."""
+    return float(changes.square().sum() / 2)
