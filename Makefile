@@ -32,7 +32,7 @@ test-quick: $(INSTALLED)
 	@$(STAGES) pytest lint MARKS="not slow and not real_model"
 
 test-full: install
-	@$(STAGES) gibberish pytest lint arm readme MARKS=
+	@$(STAGES) gibberish pytest lint arm readme MARKS= REPLAYS="torchchat xnnpack default"
 
 lint: $(INSTALLED)
 	@ci/stage lint sh -ec '$(BIN)/ruff check .; $(BIN)/ruff format --check .; $(BIN)/mypy; \
@@ -48,7 +48,7 @@ readme: $(INSTALLED)
 	@ci/stage readme $(BIN)/python ci/readme
 
 arm: $(INSTALLED)
-	@ci/stage arm $(BIN)/python ci/arm
+	@ci/stage arm $(BIN)/python ci/arm $(REPLAYS)
 
 # For the chat page's tests: the system's Chromium where root can have it, or else Playwright's.
 browser: $(INSTALLED)

@@ -138,7 +138,8 @@ extern "C" TorchTensor nibblelm_call(const char* name, const char* kinds,
   }
 }
 
-// For nibblelm/runtime/programs/aoti.py, which chooses threads and tiles without changing torch's settings.
+// For nibblelm/runtime/programs/aoti.py, which chooses threads and tiles without changing torch's
+// settings.
 #pragma GCC visibility push(default)
 
 // Returns null, or why it failed.
