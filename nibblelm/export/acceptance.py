@@ -73,7 +73,7 @@ def record_acceptance(
         for group in (texts, further, tokenizer.repeat(), [tokenizer.long()])
         for first in range(0, len(group), size)
     ]
-    recorded = []
+    recorded: list[tuple[Probe, float]] = []
     for index in progress(len(batches), "Recording the acceptance test"):
         # Measuring the long probe's own noise would take a further pass over all its tokens.
         is_long = index == len(batches) - 1

@@ -33,7 +33,7 @@ def record_soundness(
 ) -> bytes:
     tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
     turns = turns_of(checkpoint.text, tokenizer)
-    evidence = turns and _template_evidence(checkpoint, tokenizer, turns)
+    evidence = _template_evidence(checkpoint, tokenizer, turns) if turns else None
     conversing: Conversing = "flawed"
     if turns and not prediction_flaw(float_losses, checkpoint.spec.vocab_size):
         conversing = _converse(checkpoint, draft, turns)
