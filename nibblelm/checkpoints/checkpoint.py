@@ -42,6 +42,7 @@ class Checkpoint:
     adapter: str | None = None  # the name of one that `tensors` merges in
     base_dtype: torch.dtype | None = None  # the model's own, where merging gives fp32
     files: tuple[Path, ...] = ()  # all that was read for it, or will be
+    notes: tuple[str, ...] = ()  # what its user should know of how it was read
 
     @cached_property
     def dtype(self) -> torch.dtype:

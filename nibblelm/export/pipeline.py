@@ -81,6 +81,8 @@ def export_model(
         work_folder(beside=output) as folder,
     ):
         checkpoint = open_checkpoint(source)
+        for note in checkpoint.notes:
+            warn(note)
         _require_lowerings(checkpoint, target)
         context = _default_context(checkpoint, target, max_seq_length)
         side_files = target.side_files(output, checkpoint, context, warn)
