@@ -1,23 +1,24 @@
 """What an app needs beside the program, since the stock runner knows no template or archive."""
 
 import json
-import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 import msgspec
 
+from nibblelm.artifact.manifest import TextConfig
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.export.backend import Warn
-from nibblelm.export.probes import QUESTION, TEXTS
-from nibblelm.export.xnnpack import stock_tokenizer
+from nibblelm.export.probes import QUESTION
+from nibblelm.export.xnnpack import agreement
+from nibblelm.export.xnnpack.agreement import Difference, Sample
+from nibblelm.export.xnnpack.app_tokenizer import AppTokenizer, UnicodeForm, spelling
 from nibblelm.text.prompts import PromptEncoder
 from nibblelm.text.tokenizer import open_tokenizer
-from nibblelm.text.turns import Markers, Turns, turns_of
+from nibblelm.text.turns import Turns, turns_of
 
-_TOKENIZER_SUFFIXES = {"huggingface": ".tokenizer.json", "sentencepiece": ".tokenizer.model"}
+_NO_THINKING = {"enable_thinking": False, "thinking": False}  # as Qwen and Granite name it
 
 
 @dataclass(frozen=True)
@@ -34,61 +35,89 @@ class AppSettings:
     max_context: int
     num_bos: int
     stop_ids: tuple[int, ...]
+    stop_strings: list[str]
+    unicode_form: UnicodeForm | None
     turns: Turns | None
+    turns_without_thinking: Turns | None
     golden_prompt: GoldenPrompt
     stock_tokenizer_agrees: bool
+    stock_tokenizer_differences: list[Difference]
 
 
 def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) -> dict[Path, bytes]:
-    config, spec = checkpoint.text, checkpoint.spec
+    config = checkpoint.text
     tokenizer = open_tokenizer(config.tokenizer, checkpoint.tokenizer_file)
-    encode = PromptEncoder(tokenizer, config, spec.vocab_size, spec.context).encode_text
+    app = AppTokenizer(checkpoint.tokenizer_file, config, tokenizer)
 
-    def prompt(text: str) -> GoldenPrompt:
-        ids = encode(text)
-        return GoldenPrompt(text, len(ids) - len(tokenizer.encode(text)), ids)
+    def encoder(config: TextConfig) -> PromptEncoder:
+        return PromptEncoder(tokenizer, config, checkpoint.spec.vocab_size, context=sys.maxsize)
 
-    turns = turns_of(config, tokenizer)
-    markers = Markers("", "") if turns is None else turns.first_user
-    golden = prompt(markers.before + QUESTION + markers.after)
-    prompts = {"the golden prompt": golden}
-    prompts |= {f"the {name} probe": prompt(text) for name, text in TEXTS.items()}
+    unthinking = _without_thinking(config)
+    model_turns, model_unthinking = turns_of(config, tokenizer), turns_of(unthinking, tokenizer)
+    turns = model_turns and app.turns(model_turns)
+    turns_without_thinking = None
+    if model_unthinking and model_unthinking != model_turns:
+        turns_without_thinking = app.turns(model_unthinking)
 
-    if fault := _stock_fault(checkpoint, prompts):
-        warn(
-            f"ExecuTorch's own tokenizer {fault}, so a stock app may answer worse than nibblelm "
-            "does. Have the app tokenize with the model's own library."
-        )
-    tokenizer_path = output.with_suffix(_TOKENIZER_SUFFIXES[config.tokenizer])
+    question = _first_prompt(model_turns)
+    ids = encoder(config).encode_text(question)
+    num_bos = len(ids) - len(tokenizer.encode(question))
+    golden = GoldenPrompt(_first_prompt(turns), num_bos, ids)
+
+    samples = [Sample("the golden prompt", golden.text, num_bos, ids)]
+    samples += agreement.text_samples(encoder(config), app, int(config.bos_id is not None))
+    for name, markers, its_config in (
+        ("a chat", turns, config),
+        ("a chat without thinking", turns_without_thinking, unthinking),
+    ):
+        if markers:
+            chat = encoder(its_config)
+            samples += agreement.chat_samples(name, markers, chat, tokenizer, app, num_bos)
+    differences = agreement.differences(app, tokenizer, samples, config.stop_ids)
+
+    tokenizer_path, settings_path = output.with_suffix(app.suffix), output.with_suffix(".app.json")
+    if differences:
+        warn(_warning(differences, settings_path))
     settings = AppSettings(
         model=output.name,
         tokenizer=tokenizer_path.name,
         max_context=context,
-        num_bos=golden.num_bos,
+        num_bos=num_bos,
         stop_ids=config.stop_ids,
+        stop_strings=[text for token in config.stop_ids if (text := spelling(token, tokenizer))],
+        unicode_form=app.unicode_form,
         turns=turns,
+        turns_without_thinking=turns_without_thinking,
         golden_prompt=golden,
-        stock_tokenizer_agrees=fault is None,
+        stock_tokenizer_agrees=not differences,
+        stock_tokenizer_differences=differences,
     )
     document = json.dumps(msgspec.to_builtins(settings), indent=2) + "\n"
-    return {
-        tokenizer_path: checkpoint.tokenizer_file,
-        output.with_suffix(".app.json"): document.encode(),
-    }
+    return {tokenizer_path: app.data, settings_path: document.encode()}
 
 
-def _stock_fault(checkpoint: Checkpoint, prompts: dict[str, GoldenPrompt]) -> str | None:
-    kind = checkpoint.text.tokenizer
-    with NamedTemporaryFile(suffix=_TOKENIZER_SUFFIXES[kind]) as file:
-        file.write(checkpoint.tokenizer_file)
-        file.flush()
-        request = [kind, file.name, [(prompt.text, prompt.num_bos) for prompt in prompts.values()]]
-        command = [sys.executable, "-P", stock_tokenizer.__file__]
-        done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True)
-    if done.returncode != 0:
-        return "fails on this model's tokenizer file"
-    stock_ids = json.loads(done.stdout.splitlines()[-1])
-    differing = [
-        name for name, ids in zip(prompts, stock_ids, strict=True) if ids != prompts[name].ids
+def _without_thinking(config: TextConfig) -> TextConfig:
+    switches = "".join(f"{{% set {name} = {value} %}}" for name, value in _NO_THINKING.items())
+    return replace(config, chat_template=config.chat_template and switches + config.chat_template)
+
+
+def _first_prompt(turns: Turns | None) -> str:
+    return turns.first_user.before + QUESTION + turns.first_user.after if turns else QUESTION
+
+
+def _warning(differences: list[Difference], settings_path: Path) -> str:
+    if differences[0].step == "loading":
+        return (
+            "ExecuTorch's own tokenizer fails on this model's tokenizer file, so a stock app "
+            "cannot use it. Have the app tokenize with the model's own library."
+        )
+    faults = [
+        f"{fault} for {', '.join(map(repr, names))}"
+        for step, fault in (("encoding", "other ids"), ("decoding", "other text"))
+        if (names := [it.name for it in differences if it.step == step])
     ]
-    return f"gives other ids than the model's for {', '.join(differing)}" if differing else None
+    return (
+        f"ExecuTorch's own tokenizer gives {', and '.join(faults)}, so a stock app may answer "
+        f"worse than nibblelm does. {settings_path.name} lists those texts. If they matter, have "
+        "the app tokenize with the model's own library."
+    )
