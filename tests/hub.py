@@ -1,6 +1,7 @@
 """A Hub on the loopback interface, with caches of the test's own."""
 
 import hashlib
+import re
 import shutil
 import threading
 import time
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 from huggingface_hub import constants, file_download, hf_hub_download
 from huggingface_hub.utils import _http
@@ -16,15 +18,24 @@ HANG_UP = -1  # a status: the connection is closed with no answer
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `server.root`/OWNER/REPO/FILE. All repositories share a commit, as forks do."""
+    """Serves `server.root`/OWNER/REPO/FILE. All repositories share a commit, as forks do.
+
+    `server.revisions` has the commits of other revisions, whose files are in `server.root`/COMMIT.
+    """
+
+    commit = None
 
     def do_HEAD(self):
         hub = self.server
         hub.requests.append(self.path)
         if status := hub.status(self.path):
             return b"" if status == HANG_UP else self.answer(status, hub.error_code)
-        owner, repo, _, _, filename = self.path[1:].split("/", 4)
+        owner, repo, _, revision, filename = self.path[1:].split("/", 4)
         path = hub.root / owner / repo / filename
+        if commit := hub.revisions.get(unquote(revision)):
+            self.commit, path = commit, hub.root / commit / filename
+        elif not re.fullmatch("main|[0-9a-f]{40}", revision):
+            return self.answer(404, "RevisionNotFound")
         if path.is_file():
             return self.answer(200, content=path.read_bytes())
         code = "EntryNotFound" if (hub.root / owner / repo).is_dir() else "RepoNotFound"
@@ -39,7 +50,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         if error_code:
             self.send_header("X-Error-Code", error_code)
-        self.send_header("X-Repo-Commit", self.server.commit)
+        self.send_header("X-Repo-Commit", self.commit or self.server.commit)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
@@ -54,7 +65,7 @@ def serving_hub(folder, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.root, server.commit, server.requests, server.sent = folder / "hub", "a" * 40, [], []
     server.status, server.error_code = lambda path: None, None
-    server.is_mirror, server.cut_short = False, None
+    server.is_mirror, server.cut_short, server.revisions = False, None, {}
     server.downloads = folder / "downloads"
     url = f"http://127.0.0.1:{server.server_port}"
     settings = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(server.downloads)}

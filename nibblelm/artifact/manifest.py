@@ -95,6 +95,15 @@ class Calibration:
 
 
 @dataclass(frozen=True)
+class Source:
+    """Where the checkpoint came from. The first two are None for one that was not on the Hub."""
+
+    model: str | None = None  # the MODEL that names it there
+    commit: str | None = None
+    license: str | None = None  # as its model card names it
+
+
+@dataclass(frozen=True)
 class Manifest:
     format_version: int
     features: tuple[str, ...]  # a runtime must know every one
@@ -113,6 +122,7 @@ class Manifest:
     text: TextConfig
     calibration: Calibration | None = None
     adapter: str | None = None  # the name of a LoRA adapter that was merged into `model`
+    source: Source = field(default_factory=Source)
 
     @property
     def parameters(self) -> int:

@@ -9,7 +9,10 @@ from nibblelm.artifact.manifest import Manifest
 
 def rebuild_command(manifest: Manifest, output: str) -> str:
     origin = manifest.calibration.text if manifest.calibration else "off"
+    model = manifest.source.model or manifest.model
     flags = {
+        "--revision": manifest.source.commit,
+        "--name": None if model == manifest.model else manifest.model,
         "--lora": manifest.adapter,
         "--quantize": quantize_flag(manifest.recipe),
         "--dtype": manifest.recipe.get("dtype"),
@@ -19,7 +22,7 @@ def rebuild_command(manifest: Manifest, output: str) -> str:
         "--output-aoti-package-path": output,
     }
     words = (str(word) for flag in flags.items() if flag[1] is not None for word in flag)
-    return shlex.join(["nibblelm", "export", manifest.model, *words])
+    return shlex.join(["nibblelm", "export", model, *words])
 
 
 def quantize_flag(recipe: dict[str, Any]) -> str:

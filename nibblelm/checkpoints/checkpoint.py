@@ -1,7 +1,7 @@
 """Any supported checkpoint, as one spec and checked weights that load a block at a time."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nibblelm.artifact.manifest import FORMAT_VERSION, Manifest, TextConfig
+from nibblelm.artifact.manifest import FORMAT_VERSION, Manifest, Source, TextConfig
 from nibblelm.checkpoints.foreign_formats import QUANTIZED_PARTS, already_quantized
 from nibblelm.errors import NibbleError
 from nibblelm.models.layout import Layout
@@ -41,6 +41,7 @@ class Checkpoint:
     tensors: StoredTensors
     adapter: str | None = None  # the name of one that `tensors` merges in
     base_dtype: torch.dtype | None = None  # the model's own, where merging gives fp32
+    source: Source = field(default_factory=Source)
     files: tuple[Path, ...] = ()  # all that was read for it, or will be
     notes: tuple[str, ...] = ()  # what its user should know of how it was read
 
@@ -65,7 +66,10 @@ class Checkpoint:
             name: Linear(stacked(parts, "weight"), stacked(parts, "bias").float() if bias else None)
             for name, (parts, _, _, bias) in mixer.linears(self.spec.dim).items()
         }
-        gains = {name: self._gain(module(name)) for name in mixer.gains()}
+        gains = {
+            name: self.layout.reorder(self._gain(module(name)), mixer, name)
+            for name in mixer.gains()
+        }
         return BlockWeights(self._gain(module(f"{mixer.kind}_norm")), linears, gains)
 
     def head(self) -> Head[Tensor]:
@@ -83,6 +87,7 @@ class Checkpoint:
             exported_by=f"nibblelm {version('nibblelm')}",
             model=self.name,
             adapter=self.adapter,
+            source=self.source,
             spec=spec.describe(),
             vocab_size=spec.vocab_size,
             default_context=context,

@@ -1,8 +1,8 @@
 """A checkpoint's own description of itself, read by its family or refused by name."""
 
-from collections.abc import Collection
+import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -11,13 +11,28 @@ from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 from nibblelm.models.families import FAMILIES
 from nibblelm.models.families.llama import Config
+from nibblelm.models.rope import AnyRope, DynamicRope, LongRope
 
 T = TypeVar("T")
 
-# Fields that change the arithmetic, each with the values that leave it a plain Llama's. Any other
-# value is refused, unless the field is one of the model's family's own.
-NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
+Neutral = dict[str, tuple[Any, ...]]  # fields, each with the values that change nothing
+
+SYNONYMS = {"ministral": "mistral"}  # transformers saves a Mistral that has layer_types so
+# A class that does not predict the next token. Other names, such as a wrapper's, decide nothing.
+OTHER_HEADS = re.compile(r"For(?!CausalLM)[A-Z]|Reward|Embed|Encoder|Bidirectional|BiModel")
+
+# These are refused in every family.
+UNIMPLEMENTED: Neutral = {
     "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "per_layer_config": ({},),
+    "configuration_files": (),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+# These change the arithmetic of some models. Where a family does not read one, it is ignored with
+# a note, as transformers ignores it. But a model that brings its own code is refused.
+FOREIGN: Neutral = {
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "use_scaled_rope": (False,),
@@ -25,14 +40,12 @@ NEUTRAL_VALUES: dict[str, tuple[Any, ...]] = {
     "no_rope_layers": (),
     "no_rope_layer_interval": (),
     "dual_chunk_attention_config": (),
-    "use_bidirectional_attention": (False,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
     "attention_multiplier": (),
     "embedding_multiplier": (1,),
     "residual_multiplier": (1,),
     "logits_scaling": (1,),
-    "is_causal": (True,),
 }
 
 
@@ -46,46 +59,85 @@ def parse_config(fields: dict[str, Any], where: str) -> Config:
         method = fields[field].get("quant_method") if isinstance(fields[field], dict) else None
         by = method or ("MLX" if field == "quantization" else "another tool")
         raise already_quantized(f"{where} sets {field} ({by})")
+    return convert_config(fields, _family(fields), where)
+
+
+def convert_config(fields: dict[str, Any], family: type[Config], where: str) -> Config:
+    if refused := changed_fields(fields, UNIMPLEMENTED):
+        raise unimplemented(refused, where)
+    read = {name: value for name, value in fields.items() if name not in family.UNREAD}
+    plain = {"rope_type": "default", "rope_theta": family.ROPE_THETA}
+    config = convert(read | {"rope_parameters": plain, "notes": ()}, family, where)
+    rope = _read_rope(fields, config, where)
+
+    known = {*family.__struct_fields__, *rope.__struct_fields__}
+    ignored = {k: v for k, v in changed_fields(fields, FOREIGN).items() if k not in known}
+    notes = []
+    if ignored and fields.get("auto_map"):
+        raise unimplemented(ignored, where)
+    if ignored:
+        notes.append(
+            f"{where} sets {_listed(ignored)}, which {family.ARCHITECTURE} does not read in "
+            "transformers. It is ignored here too."
+        )
+    if isinstance(rope, DynamicRope | LongRope):
+        notes.append(
+            f"The context is limited to {rope.context(config.max_position_embeddings):,} tokens. "
+            f"Past that, the {rope.__struct_config__.tag} RoPE scaling of {where} changes the "
+            "frequencies of all earlier tokens, which a KV cache cannot follow."
+        )
+    return msgspec.structs.replace(config, rope_parameters=rope, notes=tuple(notes))
+
+
+def changed_fields(fields: dict[str, Any], neutral: Neutral) -> dict[str, Any]:
+    return {
+        name: fields[name] for name in neutral if fields.get(name) not in (None, *neutral[name])
+    }
+
+
+def _family(fields: dict[str, Any]) -> type[Config]:
     model_type, architectures = str(fields.get("model_type")), fields.get("architectures")
-    family = FAMILIES.get(model_type)
-    if family is None or (architectures and architectures != [family.ARCHITECTURE]):
+    family: type[Config] | None = FAMILIES.get(SYNONYMS.get(model_type, model_type))
+    if family is None or OTHER_HEADS.search(str(architectures)):
         raise NibbleError(
             f"The architecture {architectures or ''} with model_type {model_type!r} is not "
             f"supported. Supported: {', '.join(known.ARCHITECTURE for known in FAMILIES.values())}."
         )
-    _refuse_unimplemented(fields, where, family.__struct_fields__)
-    rope = _rope_fields(fields, where)
-    rope["rope_theta"] = rope.get("rope_theta") or fields.get("rope_theta", family.ROPE_THETA)
-    config: Config = convert(fields | {"rope_parameters": rope}, family, where)
-    return config
+    return family
 
 
-def _refuse_unimplemented(fields: dict[str, Any], where: str, implemented: Collection[str]) -> None:
-    unimplemented = {
-        name: fields[name]
-        for name, neutral in NEUTRAL_VALUES.items()
-        if name not in implemented and fields.get(name) not in (None, *neutral)
-    }
-    if unimplemented:
-        raise _refusal(unimplemented, where)
-
-
-def _rope_fields(fields: dict[str, Any], where: str) -> dict[str, Any]:
-    """As transformers 5 writes them. Before it they were `rope_scaling`, at first with `type`."""
+def _read_rope(fields: dict[str, Any], config: Config, where: str) -> AnyRope:
+    """transformers 5 writes `rope_parameters`. Before it came `rope_scaling`, first with `type`."""
     name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    rope = convert(fields.get(name) or {}, dict[str, Any], f"{name} of {where}")
-    rope = {"rope_type": rope.get("type", "default")} | {k: rope[k] for k in rope if k != "type"}
-    if rope["rope_type"] not in ("default", "llama3"):
-        raise _refusal({name: fields[name]}, where)
-    return rope
+    stated = convert(fields.get(name) or {}, dict[str, Any], f"{name} of {where}")
+    if any(isinstance(value, dict) for value in stated.values()):  # one for each type of layer
+        raise unimplemented({name: stated}, where)
+
+    def outer(key: str) -> dict[str, Any]:
+        return {} if fields.get(key) is None else {key: fields[key]}
+
+    rope = {  # a later line wins, in the order of transformers
+        "rope_type": stated.get("type", "default"),
+        "rope_theta": config.ROPE_THETA,
+        "original_max_position_embeddings": config.max_position_embeddings,
+        **outer("rope_theta"),
+        **outer("partial_rotary_factor"),
+        **{key: value for key, value in stated.items() if value is not None or key == "truncate"},
+        **outer("original_max_position_embeddings"),
+        "max_position_embeddings": config.max_position_embeddings,
+    }
+    return convert(rope, cast(type[AnyRope], AnyRope), f"{name} of {where}")
 
 
-def _refusal(fields: dict[str, Any], where: str) -> NibbleError:
-    settings = ", ".join(f"{name} = {value!r}" for name, value in fields.items())
+def unimplemented(fields: dict[str, Any], where: str) -> NibbleError:
     return NibbleError(
-        f"{where} sets {settings}. That is not implemented, and the model would give wrong "
+        f"{where} sets {_listed(fields)}. That is not implemented, and the model would give wrong "
         "text without it."
     )
+
+
+def _listed(fields: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {value!r}" for name, value in fields.items())
 
 
 def convert(fields: object, shape: type[T], where: str) -> T:

@@ -12,7 +12,7 @@ from urllib.request import urlopen
 
 from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
-from nibblelm.checkpoints.hub_cache import CachedRepository
+from nibblelm.checkpoints.hub_cache import CachedRepository, is_commit
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.files import replacing
@@ -25,12 +25,17 @@ class ModelFiles(ABC):
     def __init__(self, name: str) -> None:
         self.name = name  # goes into the artifact, so it is never an absolute path
         self.found: list[Path] = []
+        self.commit: str | None = None  # on the Hub, once a file has been asked for
 
     def find(self, filename: str) -> Path | None:
         """The file on this machine, or None if the model has no such file."""
         if path := self._locate(filename):
             self.found.append(path)
         return path
+
+    def find_unless_offline(self, filename: str) -> Path | None:
+        """As `find`, for a file that a cached model must open without, if nobody asked for it."""
+        return self.find(filename)
 
     @abstractmethod
     def _locate(self, filename: str) -> Path | None: ...
@@ -59,7 +64,7 @@ class Folder(ModelFiles):
 
 
 class Repository(ModelFiles):
-    """The files of one commit: the newest, or if the Hub does not say which that is, the cached.
+    """The files of one commit: the revision's, or if the Hub does not name that, the cached.
 
     A file is absent only if the server has said so, now or in a note in the cache. With `newest`,
     the cache never stands in for the server. The download counts as whole once a `with` block ends.
@@ -67,9 +72,8 @@ class Repository(ModelFiles):
 
     def __init__(self, repo_id: str, source: ModelSource, newest: bool = False) -> None:
         super().__init__(repo_id)
-        self._cache = CachedRepository(repo_id, source.model_directory)
+        self._cache = CachedRepository(repo_id, source.model_directory, source.revision)
         self._token, self._newest = source.hf_token, newest
-        self._commit: str | None = None
         self._first_file = ""
         self._outage: Exception | None = None
 
@@ -77,34 +81,43 @@ class Repository(ModelFiles):
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if failure is None and self._commit is not None:
-            self._cache.note_whole(self._commit, self._first_file)
+        if failure is None and self.commit is not None:
+            self._cache.note_whole(self.commit, self._first_file)
 
     def missing(self, what: str) -> NibbleError:
-        return NibbleError(f"{self.name} has no {what} on Hugging Face.")
+        at = "" if self._cache.revision == "main" else f" at the revision {self._cache.revision}"
+        return NibbleError(f"{self.name} has no {what} on Hugging Face{at}.")
+
+    def find_unless_offline(self, filename: str) -> Path | None:
+        if self._outage and self.commit and not self._cache.file(self.commit, filename):
+            return None
+        return self.find(filename)
 
     def _locate(self, filename: str) -> Path | None:
         try:
-            if self._commit is None:
-                self._commit, self._first_file = self._choose_commit(filename), filename
-            return self._fetch(self._commit, filename)
+            if self.commit is None:
+                self.commit, self._first_file = self._choose_commit(filename), filename
+            return self._fetch(self.commit, filename)
         except MemoryError:
             raise
         except Exception as error:  # the Hub's client lets its transports' errors through
             if not _says_absent(error):
                 raise self._failure(filename, error) from None
-        if self._commit is not None:
-            self._cache.note_absent(self._commit, filename)
+        if self.commit is not None:
+            self._cache.note_absent(self.commit, filename)
         return None
 
     def _choose_commit(self, filename: str) -> str:
         # The Hub's client would hide a failure here behind the cached copy.
-        url = hf_hub_url(self.name, filename)
+        revision = self._cache.revision
+        url = hf_hub_url(self.name, filename, revision=revision)
         cached = None if self._newest else self._cache.last_commit(filename)
         try:
             commit = get_hf_file_metadata(url, self._token, retry_on_errors=not cached).commit_hash
-            if commit is None or not re.fullmatch(r"[0-9a-f]{40}", commit):
+            if commit is None or not is_commit(commit):
                 raise ConnectionError("the answer names no commit, so it is not the Hub's")
+            if is_commit(revision) and commit != revision:
+                raise ConnectionError(f"the answer is for another commit, {commit}")
         except Exception as error:
             if cached is None:
                 raise
@@ -133,6 +146,10 @@ class Repository(ModelFiles):
             )
         if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
             return unknown_model(self.name)
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return NibbleError(
+                f"{self.name} has no branch, tag or commit {self._cache.revision} on Hugging Face."
+            )
         failed = f"Cannot download {filename} of {self.name}"
         if _http_status(cause) in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             return NibbleError(

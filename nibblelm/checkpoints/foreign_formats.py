@@ -5,6 +5,7 @@ import os
 import zipfile
 from pathlib import Path
 
+from nibblelm.checkpoints.source import holds_weights, weight_files
 from nibblelm.errors import NibbleError
 
 # What MLX, GPTQ, AWQ, bitsandbytes and others store beside their packed weights.
@@ -17,7 +18,7 @@ _SYSTEM_FAILURES = (errno.ENOMEM, errno.EACCES, errno.EMFILE, errno.ENFILE, errn
 def refuse_other_formats(path: Path) -> None:
     """Judged by the content, since any file may bear any name."""
     if path.is_dir():
-        has_weights = any(path.glob("*.safetensors")) or any(path.glob("*.pth"))
+        has_weights = weight_files(path) or any(path.glob("*.pth"))
         if not has_weights and (gguf := next(path.glob("*.gguf"), None)):
             refuse_other_formats(gguf)
         return
@@ -31,7 +32,7 @@ def refuse_other_formats(path: Path) -> None:
         raise exported_already(path)
     if start.startswith(b"version https://git-lfs"):
         raise NibbleError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    if path.suffix.lower() in (".safetensors", ".json"):
+    if path.suffix.lower() in (".safetensors", ".json") or holds_weights(path.name):
         raise NibbleError(f"{path} is only a part of a model. Give the folder that holds it.")
     if path.suffix.lower() == ".onnx":
         raise NibbleError(f"{path} is an ONNX file, which nibblelm does not read. {REMEDY}")

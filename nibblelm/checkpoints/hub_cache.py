@@ -2,6 +2,7 @@
 
 blobs/HASH, snapshots/COMMIT/FILE   contents, and links to them; the Hub's client writes these
 refs/nibblelm/FILE                  the commit of our last whole download that began with FILE
+refs/nibblelm@REVISION/FILE         likewise, for a revision other than `main`
 .nibblelm/absent/COMMIT/FILE        the server said that there is no such file
 .nibblelm/made/PATH                 we made PATH; holds its size and time, which show a change
 """
@@ -11,6 +12,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import quote
 
 from huggingface_hub import constants, errors, get_cached_repo_tree
 
@@ -24,8 +26,10 @@ def cache_root(model_directory: Path | None) -> Path:
 
 
 class CachedRepository:
-    def __init__(self, repo_id: str, model_directory: Path | None) -> None:
-        self.repo_id = repo_id
+    def __init__(
+        self, repo_id: str, model_directory: Path | None, revision: str | None = None
+    ) -> None:
+        self.repo_id, self.revision = repo_id, revision or "main"
         self.root = cache_root(model_directory)
         self.folder = self.root / f"models--{repo_id.replace('/', '--')}"
         self.blobs, self.snapshots = self.folder / "blobs", self.folder / "snapshots"
@@ -38,15 +42,18 @@ class CachedRepository:
 
     def last_commit(self, filename: str) -> str | None:
         """Where the file was last downloaded. Another program may move `main` to a bare commit."""
-        commits = map(read_ref, (self.our_ref(filename), self.refs / "main"))
+        refs = (self.our_ref(filename), self.refs / self.revision)
+        commits = [self.revision] if is_commit(self.revision) else list(map(read_ref, refs))
         return next((commit for commit in commits if commit and self.file(commit, filename)), None)
 
     def our_ref(self, filename: str) -> Path:
-        return self.refs / "nibblelm" / filename
+        pin = "" if self.revision == "main" else f"@{quote(self.revision, safe='')}"
+        return self.refs / f"nibblelm{pin}" / filename
 
     def note_whole(self, commit: str, filename: str) -> None:
         """`main` is set too, for other programs, unless one of them has set it."""
-        for ref in (self.our_ref(filename), main := self.refs / "main"):
+        main = self.refs / "main"
+        for ref in (self.our_ref(filename), *([main] if self.revision == "main" else [])):
             is_theirs = ref == main and os.path.lexists(ref) and not self.is_ours(ref)
             if read_ref(ref) != commit and not is_theirs:
                 self._make(ref, commit)
@@ -108,6 +115,10 @@ class CachedRepository:
             stamp, record = _stamp(path), self.record_of(path)
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_bytes(stamp)
+
+
+def is_commit(revision: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
 def read_ref(ref: Path) -> str | None:

@@ -1,4 +1,4 @@
-"""Weights as transformers saves them: one safetensors file, or shards with an index."""
+"""Weights as transformers saves them: safetensors or pickles, in one file or in shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nibblelm.checkpoints.checkpoint import Shape, StoredTensors
 from nibblelm.checkpoints.download import ModelFiles
 from nibblelm.checkpoints.foreign_formats import unreadable
+from nibblelm.checkpoints.pickles import load_pickle
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 
@@ -21,7 +23,12 @@ class _Index(msgspec.Struct, frozen=True):
 
 
 def open_tensors(files: ModelFiles) -> StoredTensors:
-    return open_safetensors(_shards(files))
+    return open_weights(_shards(files))
+
+
+def open_weights(paths: list[Path]) -> StoredTensors:
+    are_pickles = all(path.suffix == ".bin" for path in paths)
+    return _open_pickles(paths) if are_pickles else open_safetensors(paths)
 
 
 def open_safetensors(paths: list[Path]) -> StoredTensors:
@@ -30,9 +37,8 @@ def open_safetensors(paths: list[Path]) -> StoredTensors:
     for path in paths:
         with _open(path) as shard:
             for name in shard.offset_keys():
-                if not name.endswith("rotary_emb.inv_freq"):  # old versions saved this constant
-                    shapes[name] = tuple(shard.get_slice(name).get_shape())
-                    homes[name] = path
+                shapes[name] = tuple(shard.get_slice(name).get_shape())
+                homes[name] = path
 
     def read(name: str) -> Tensor:
         with _open(homes[name]) as shard:
@@ -42,17 +48,31 @@ def open_safetensors(paths: list[Path]) -> StoredTensors:
     return StoredTensors(shapes, read)
 
 
+def _open_pickles(paths: list[Path]) -> StoredTensors:
+    shapes: dict[str, Shape] = {}
+    homes: dict[str, Path] = {}
+    for path in paths:
+        if not isinstance(state := load_pickle(path), dict):
+            raise NibbleError(f"{path} is not a state dict, which has tensors by their names.")
+        for name, tensor in state.items():
+            if isinstance(name, str) and isinstance(tensor, Tensor):
+                shapes[name], homes[name] = tuple(tensor.shape), path
+
+    def read(name: str) -> Tensor:
+        mapped: Tensor = load_pickle(homes[name])[name]
+        return mapped.detach().clone(memory_format=torch.contiguous_format)
+
+    return StoredTensors(shapes, read)
+
+
 def _shards(files: ModelFiles) -> list[Path]:
-    if single := files.find("model.safetensors"):
-        return [single]
-    index = files.find("model.safetensors.index.json")
-    if index is None:
-        raise NibbleError(
-            f"{files.missing('model.safetensors or model.safetensors.index.json')} If its weights "
-            "are pytorch_model.bin, load and save it with transformers, and name that folder."
-        )
-    names = set(read_json(index, _Index).weight_map.values())
-    return [files.require(name) for name in sorted(names)]
+    for name in ("model.safetensors", "pytorch_model.bin"):  # as transformers prefers them
+        if single := files.find(name):
+            return [single]
+        if index := files.find(f"{name}.index.json"):
+            shards = set(read_json(index, _Index).weight_map.values())
+            return [files.require(shard) for shard in sorted(shards)]
+    raise files.missing("model.safetensors, pytorch_model.bin or index of shards")
 
 
 @contextmanager

@@ -4,12 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from nibblelm.artifact.manifest import Source
 from nibblelm.checkpoints import download, huggingface, meta
 from nibblelm.checkpoints.checkpoint import Checkpoint, StoredTensors
 from nibblelm.checkpoints.config import read_config
 from nibblelm.checkpoints.foreign_formats import exported_already, refuse_other_formats
 from nibblelm.checkpoints.lora import Adapter, TunedFiles
-from nibblelm.checkpoints.params import parse_params
+from nibblelm.checkpoints.model_card import read_license
+from nibblelm.checkpoints.params import Params, parse_params
 from nibblelm.checkpoints.source import (
     HUB_ALIASES,
     STORIES,
@@ -17,7 +19,9 @@ from nibblelm.checkpoints.source import (
     ModelSource,
     find_alias,
     find_pickles,
+    weight_files,
 )
+from nibblelm.checkpoints.tensor_names import under_own_names
 from nibblelm.checkpoints.text_files import read_huggingface_text, read_llama2c_text, read_meta_text
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
@@ -48,7 +52,8 @@ def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
         tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)
         with download.Repository(STORIES_REPOSITORY, source, newest) as files:
             path = files.require(f"{alias}.pt")
-            return _open_pickles([path], replace(source, tokenizer_path=tokenizer))
+            stories = _open_pickles([path], replace(source, tokenizer_path=tokenizer))
+            return _with_source(stories, files)
     repo_id = HUB_ALIASES[alias] if alias else source.model
     if "/" not in repo_id:
         raise download.unknown_model(repo_id)
@@ -56,32 +61,60 @@ def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
         checkpoint = _open_huggingface(files, source)
         if newest:  # only --tokenizer-path may need it, and the Hub may be out of reach by then
             files.find("added_tokens.json")
-        return checkpoint
+        return _with_source(checkpoint, files)
 
 
 def _open_path(path: Path, source: ModelSource) -> Checkpoint:
+    source.refuse_revision(path)
     refuse_other_formats(path)
+    files = download.Folder(path if path.is_dir() else path.parent)
     if shards := find_pickles(path):
-        return _open_pickles(shards, source)
-    files = download.Folder(path)
-    if not files.find("config.json") and files.find("adapter_config.json"):
+        return _with_source(_open_pickles(shards, source), files)
+    has_model = any(not file.name.startswith("adapter_") for file in weight_files(path))
+    if not has_model and files.find("adapter_config.json"):
         raise NibbleError(f"{path} is an adapter. Name the model that it tunes, and give --lora.")
-    return _open_huggingface(files, source)
+    return _with_source(_open_huggingface(files, source), files)
+
+
+def _with_source(checkpoint: Checkpoint, files: download.ModelFiles) -> Checkpoint:
+    source = Source(files.commit and checkpoint.name, files.commit, read_license(files))
+    return replace(checkpoint, source=source).read_from(*files.found)
 
 
 def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkpoint:
     if source.params_path is not None:
         raise NibbleError(f"{files.name} is described by its config.json. Drop --params-path.")
     # The small files come first, so that a model is refused before its weights are downloaded.
-    adapter = Adapter(source.lora) if source.lora else None
     config = read_config(files.require("config.json"))
-    spec = config.spec()
+    spec, layout, notes = config.spec(), config.layout(), config.notes
+    adapter = _open_adapter(files, source.lora)
+    if adapter and adapter.files is files:
+        notes += (
+            f"{files.name} holds an adapter beside its weights, and it is merged into them, as in "
+            "transformers. If they have it already, remove adapter_config.json.",
+        )
     text_files = TunedFiles(files, adapter.files) if adapter else files
-    text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, spec.vocab_size)
-    tensors, layout = huggingface.open_tensors(files), config.layout()
-    checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors).checked()
-    checkpoint = checkpoint.read_from(*files.found, source.tokenizer_path)
+    vocab_size = adapter.vocab_size(layout, spec.vocab_size) if adapter else spec.vocab_size
+    text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, vocab_size)
+    stored = huggingface.open_tensors(files)
+    if "norm.weight" in stored.shapes and files.find("modules.json"):
+        raise NibbleError(
+            f"{files.name} has the modules.json of sentence-transformers, so it is an embedding "
+            "model. nibblelm runs models that generate text."
+        )
+    tensors = under_own_names(stored, layout, spec.tied)
+    checkpoint = Checkpoint(files.name, spec, text, tokenizer, layout, tensors, notes=notes)
+    checkpoint = checkpoint.checked().read_from(*files.found, source.tokenizer_path)
     return adapter.merged_into(checkpoint).checked() if adapter else checkpoint
+
+
+def _open_adapter(files: download.ModelFiles, lora: Path | None) -> Adapter | None:
+    """The one that was given, or else the one that lies among the model's files."""
+    if lora is None:
+        return Adapter(files) if files.find_unless_offline("adapter_config.json") else None
+    if not lora.is_dir():
+        raise NibbleError(f"{lora} is a file. --lora takes the folder that PEFT saved.")
+    return Adapter(download.Folder(lora))
 
 
 def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
@@ -92,7 +125,7 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
             "Give the Hugging Face id or folder that it was trained on."
         )
     tensors, model_args = meta.open_tensors(shards)
-    config, wants_bos = _describe(path, folder, tensors, model_args, source.params_path)
+    config, params = _describe(path, folder, tensors, model_args, source.params_path)
     spec = config.spec()
     attention = config.attention(0)
     heads = tensors.shapes["layers.0.attention.wo.weight"][1] // attention.head_dim
@@ -114,11 +147,12 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
         text, tokenizer = read_huggingface_text(text_files, found, spec.vocab_size)
     else:
         text, tokenizer = read_meta_text(found, spec.vocab_size)
-    text = text if wants_bos else replace(text, bos_id=None)
+    text = text if params.tokenizer_prepend_bos else replace(text, bos_id=None)
     # The other layouts' files are all named alike.
     name = download.printable(path.stem) if is_llama2c else folder.name
-    checkpoint = Checkpoint(name, spec, text, tokenizer, meta.layout(config), tensors).checked()
-    return checkpoint.read_from(
+    layout = meta.layout(config, params.interleaved)
+    checkpoint = Checkpoint(name, spec, text, tokenizer, layout, tensors, notes=config.notes)
+    return checkpoint.checked().read_from(
         *shards, *folder.found, source.params_path, found, *text_files.found
     )
 
@@ -129,16 +163,17 @@ def _describe(
     tensors: StoredTensors,
     model_args: dict[str, Any] | None,
     params_path: Path | None,
-) -> tuple[Config, bool]:
-    """A pickled model's config, and whether its prompts may start with a BOS."""
+) -> tuple[Config, Params]:
+    """A pickled model's config, and the params, which say some things that a config cannot."""
     if model_args is None and params_path is None:
         params_path = folder.find("params.json")
         if params_path is None:
             if config_path := folder.find("config.json"):  # torchchat's downloads have only this
-                return read_config(config_path), True
+                config = read_config(config_path)
+                return config, Params(config.num_attention_heads)
             raise NibbleError(f"There is no params.json beside {path}. Give --params-path.")
     saved = {} if model_args is None else {"tie_word_embeddings": True, **model_args}
     given = read_json(params_path, dict[str, Any]) if params_path else {}
     where = str(params_path or f"model_args of {path}")
     params = parse_params(saved, given, where=where)
-    return params.config(tensors.shapes, where), params.tokenizer_prepend_bos
+    return params.config(tensors.shapes, where), params

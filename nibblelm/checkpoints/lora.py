@@ -10,13 +10,16 @@ from torch import Tensor
 
 from nibblelm.checkpoints.checkpoint import Checkpoint, Shape, StoredTensors
 from nibblelm.checkpoints.config import convert
-from nibblelm.checkpoints.download import Folder, ModelFiles
-from nibblelm.checkpoints.huggingface import open_safetensors
+from nibblelm.checkpoints.download import ModelFiles
+from nibblelm.checkpoints.huggingface import open_weights
+from nibblelm.checkpoints.tensor_names import own_name
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
+from nibblelm.models.layout import Layout
 
-PREFIX = "base_model.model."
 REMEDY = "Merge it with PEFT's merge_and_unload, save the result and export that folder."
+# What follows a module's name where PEFT saves the whole of it. The trained copies come first.
+COPIES = (".modules_to_save", "", ".base_layer", ".original_module")
 UNIMPLEMENTED = (
     "alora_invocation_tokens",
     "arrow_config",
@@ -48,17 +51,30 @@ class _Config(msgspec.Struct, frozen=True):
 
 
 class Adapter:
-    def __init__(self, path: Path) -> None:
-        if not path.is_dir():
-            raise NibbleError(f"{path} is a file. --lora takes the folder that PEFT saved.")
-        self.files = Folder(path)
-        self.config = _read_config(self.files.require("adapter_config.json"))
-        self.tensors = open_safetensors([self.files.require("adapter_model.safetensors")])
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self.config = _read_config(files.require("adapter_config.json"))
+        weights = files.find("adapter_model.safetensors") or files.find("adapter_model.bin")
+        if weights is None:
+            raise files.missing("adapter_model.safetensors or adapter_model.bin")
+        self.tensors = open_weights([weights])
+
+    def vocab_size(self, layout: Layout, usual: int) -> int:
+        """An adapter that adds tokens brings its own embedding table and head, with their rows."""
+        tables = [
+            f"{use}{copy}.weight" for use in (layout.embedding, layout.head) for copy in COPIES
+        ]
+        shapes = self.tensors.shapes
+        rows = [n for name in shapes if own_name(name, layout) in tables for n in shapes[name][:1]]
+        return max(rows, default=usual)
 
     def merged_into(self, base: Checkpoint) -> Checkpoint:
-        merge = _Merge(self, base)
+        spec = replace(base.spec, vocab_size=self.vocab_size(base.layout, base.spec.vocab_size))
+        merge = _Merge(self, base, spec.vocab_size)
         tensors = StoredTensors(merge.shapes, merge.read)
-        merged = replace(base, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype)
+        merged = replace(
+            base, spec=spec, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype
+        )
         return merged.read_from(*self.files.found)
 
 
@@ -80,14 +96,21 @@ class TunedFiles(ModelFiles):
 
 
 class _Merge:
-    def __init__(self, adapter: Adapter, base: Checkpoint) -> None:
+    def __init__(self, adapter: Adapter, base: Checkpoint, vocab_size: int) -> None:
         self._adapter, self._base = adapter, base
-        self._saved = {name.removeprefix(PREFIX): name for name in adapter.tensors.shapes}
+        self._saved = {own_name(name, base.layout): name for name in adapter.tensors.shapes}
         self._table, self._head = base.layout.embedding, base.layout.head
         self.shapes = dict(base.tensors.shapes)
         if any(name.startswith((self._table, self._head)) for name in self._saved):
             # PEFT adapts a tied table's two uses apart, so they may no longer be equal.
-            self.shapes[f"{self._head}.weight"] = self.shapes[f"{self._table}.weight"]
+            for use in (self._table, self._head):
+                self.shapes[f"{use}.weight"] = (vocab_size, base.spec.dim)
+                if vocab_size != base.spec.vocab_size and not self._copy(use, "weight"):
+                    raise NibbleError(
+                        f"The adapter {adapter.files.name} changes the number of tokens from "
+                        f"{base.spec.vocab_size} to {vocab_size}, but holds only one of "
+                        f"{self._table}.weight and {self._head}.weight. {REMEDY}"
+                    )
         self._check()
 
     def read(self, name: str) -> Tensor:
@@ -108,12 +131,16 @@ class _Merge:
 
     def _unmerged(self, module: str, kind: str) -> Tensor:
         """The adapter's own copy of the tensor, as for modules_to_save, or else the model's."""
-        copies = [f"{module}.{kind}", f"{module}.base_layer.{kind}"]
+        if saved := self._copy(module, kind):
+            return self._read(saved)
+        is_table = self._base.spec.tied and module == self._head
+        return self._base.tensors.read(f"{self._table if is_table else module}.{kind}")
+
+    def _copy(self, module: str, kind: str) -> str | None:
+        copies = [f"{module}{copy}.{kind}" for copy in COPIES]
         if self._base.spec.tied and module in (self._table, self._head):
             copies += [f"{use}.base_layer.weight" for use in (self._table, self._head)]
-            module = self._table
-        saved = next((name for name in copies if name in self._saved), None)
-        return self._read(saved) if saved else self._base.tensors.read(f"{module}.{kind}")
+        return next((name for name in copies if name in self._saved), None)
 
     def _factor_names(self, module: str) -> tuple[str, str]:
         pattern = "{}.lora_embedding_{}" if module == self._table else "{}.lora_{}.weight"
@@ -128,8 +155,10 @@ class _Merge:
         if not stored:
             raise NibbleError(f"The adapter {adapter} holds no tensors.")
         factors = self._factor_shapes(stored)
-        copies = self.shapes | {
-            ".base_layer.".join(name.rsplit(".", 1)): shape for name, shape in self.shapes.items()
+        copies = {
+            f"{copy}.".join(name.rsplit(".", 1)): shape
+            for name, shape in self.shapes.items()
+            for copy in COPIES
         }
         if missing := sorted(factors.keys() - stored.keys()):
             raise NibbleError(f"The adapter {adapter} lacks the tensor {missing[0]}.")
@@ -143,7 +172,7 @@ class _Merge:
             if shape != expected:
                 raise NibbleError(
                     f"{name} of the adapter {adapter} has the shape {list(shape)}, but {model} "
-                    f"needs {list(expected)}. If it adds tokens to that model: {REMEDY}"
+                    f"needs {list(expected)}. If it was trained on that model: {REMEDY}"
                 )
 
     def _factor_shapes(self, stored: dict[str, Shape]) -> dict[str, Shape]:

@@ -1,6 +1,5 @@
-"""Pickled weights under Meta's names: its own shards, torchchat's model.pth and llama2.c's .pt."""
+"""Pickled weights under Meta's names: its own, torchchat's, ExecuTorch's and llama2.c's."""
 
-import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nibblelm.checkpoints.checkpoint import Shape, StoredTensors
-from nibblelm.checkpoints.foreign_formats import unreadable
+from nibblelm.checkpoints.pickles import load_pickle
 from nibblelm.errors import NibbleError
 from nibblelm.models.families.llama import Config
 from nibblelm.models.layout import Layout
@@ -21,21 +20,22 @@ CONSTANTS = ("attention.mask", "rope.freqs")  # saved by some, and computed by u
 State = dict[str, Tensor]
 
 
-def layout(config: Config) -> Layout:
+def layout(config: Config, interleaved: bool) -> Layout:
     modules = {
         "attention_norm": "attention_norm",
         **{part: f"attention.w{part[0]}" for part in ("q", "k", "v", "out")},
+        **{gain: f"attention.{gain}_fn" for gain in ("q_norm", "k_norm")},
         "mlp_norm": "ffn_norm",
         **{part: f"feed_forward.w{n}" for n, part in enumerate(("gate", "down", "up"), 1)},
     }
     usual = config.layout()
     names = ("tok_embeddings", "norm", "output", "layers.{}.", {**usual.modules, **modules})
-    return Layout(*names, _pair_halves, usual.logit_scale)
+    return Layout(*names, _pair_halves if interleaved else usual.reorder, usual.logit_scale)
 
 
 def _pair_halves(rows: Tensor, mixer: Mixer, part: str) -> Tensor:
     """Meta's RoPE pairs elements 2i and 2i + 1, and torchchat's too. Ours pairs a head's halves."""
-    if not (isinstance(mixer, Attention) and part in ("q", "k")):
+    if not (isinstance(mixer, Attention) and part in ("q", "k", "q_norm", "k_norm")):
         return rows
     # [head, pair, 2] -> [head, 2, pair]. q and k move alike, so their products stay.
     return torch.unflatten(rows, 0, (-1, mixer.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
@@ -87,17 +87,11 @@ def _shapes(state: State) -> dict[str, Shape]:
 
 
 def _load(path: Path) -> tuple[State, dict[str, Any] | None]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except pickle.UnpicklingError:
-        raise NibbleError(
-            f"{path} holds objects other than tensors, and loading those could run code."
-        ) from None
-    except (RuntimeError, OSError, EOFError, UnicodeError) as error:
-        raise unreadable(path, error, "a PyTorch checkpoint") from None
-    match saved:
+    match saved := load_pickle(path):
         case {"model": dict(state), "model_args": dict(model_args)}:
             return _tidy(state), model_args
+        case {"model": {"tok_embeddings.weight": _} as wrapped}:
+            return _tidy(wrapped), None
         case {"tok_embeddings.weight": _}:
             return _tidy(saved), None
     raise NibbleError(

@@ -41,6 +41,7 @@ HUB_MODELS = {
     "mistralai/Mistral-7B-v0.1": "mistral-7b-v01-base",
     "mistralai/Mistral-7B-Instruct-v0.1": "mistral-7b-v01-instruct",
     "mistralai/Mistral-7B-Instruct-v0.2": "mistral mistral-7b mistral-7b-instruct",
+    "openlm-research/open_llama_7b": "open-llama open-llama-7b",
     "ibm-granite/granite-3b-code-instruct-128k": "granite-code granite-code-3b",
     "ibm-granite/granite-8b-code-instruct-128k": "granite-code-8b",
     "ibm-granite/granite-3.0-2b-instruct": "granite3 granite3-2b",
@@ -54,10 +55,6 @@ REFUSED_ALIASES = {
         "reads images, and nibblelm runs only text models. For text, use llama3.1, the model that "
         "it is built on."
     ),
-    "open-llama open-llama-7b": (
-        "is published without safetensors. Load openlm-research/open_llama_7b with transformers, "
-        "save it and name that folder, or give torchchat's model.pth with --checkpoint-path."
-    ),
 }
 STORIES = ("stories15M", "stories42M", "stories110M")
 STORIES_REPOSITORY = "karpathy/tinyllamas"
@@ -65,17 +62,23 @@ ALIASES = (*HUB_ALIASES, *STORIES)
 
 # All that is read of a Hugging Face model, beside its weights. Cached exports are keyed on these.
 HUGGINGFACE_FILES = (
+    "README.md",
+    "adapter_config.json",
+    "adapter_model.bin",
     "added_tokens.json",
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "modules.json",
+    "pytorch_model.bin.index.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
 )
 _SHARD = re.compile(r"consolidated\.\d+\.pth")
+_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 
 
 @dataclass(frozen=True)
@@ -90,13 +93,24 @@ class ModelSource:
     hf_token: str | None = field(default=None, repr=False)
     model_directory: Path | None = None  # holds downloads, in place of the Hugging Face cache
     lora: Path | None = None  # the folder of a PEFT adapter to merge
+    revision: str | None = None  # a branch, tag or commit of a model on the Hub
 
     def __post_init__(self) -> None:
         """Paths may be given as strings, and a folder as a Path."""
         for name, value in vars(self).items():
             if value is not None:
-                kind = str if name in ("model", "hf_token") else Path
+                kind = str if name in ("model", "hf_token", "revision") else Path
                 object.__setattr__(self, name, kind(value))
+        if self.revision is not None and not re.fullmatch(r"\w[\w./@+-]{0,199}", self.revision):
+            raise NibbleError(f"--revision must be a branch, tag or commit, not {self.revision!r}.")
+
+    def refuse_revision(self, path: Path) -> None:
+        """For a model that turns out to be on this machine."""
+        if self.revision is not None:
+            raise NibbleError(
+                f"--revision pins a model on Hugging Face, and {path} is on this machine. "
+                "Leave it out."
+            )
 
 
 def find_alias(model: str) -> str | None:
@@ -105,6 +119,15 @@ def find_alias(model: str) -> str | None:
         if model.lower() in aliases.split():
             raise NibbleError(f"{model} {reason}")
     return next((alias for alias in ALIASES if alias.lower() == model.lower()), None)
+
+
+def holds_weights(filename: str) -> bool:
+    """Whether transformers gives such a name to a file of weights."""
+    return bool(_WEIGHTS.fullmatch(filename))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if holds_weights(path.name))
 
 
 def find_pickles(path: Path) -> list[Path]:

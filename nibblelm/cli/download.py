@@ -20,6 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="NAME", help="an alias, a Hugging Face id or hf:OWNER/REPO/FILE"
     )
+    flags.add_revision(parser)
     flags.add_login(parser)
     flags.add_model_directory(parser)
 
@@ -27,7 +28,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nibblelm.store.downloads import download_artifact
 
-    source = ModelSource(args.model, hf_token=args.hf_token, model_directory=args.model_directory)
+    source = ModelSource(
+        args.model,
+        revision=args.revision,
+        hf_token=args.hf_token,
+        model_directory=args.model_directory,
+    )
     origin = names.locate_model(source)
     if not isinstance(origin, names.OnHub):
         raise NibbleError(f"{origin} is a path on this machine, so there is nothing to download.")
@@ -42,4 +48,5 @@ def run(args: Namespace) -> None:
 
         # This fetches just what export reads, and refuses what it would.
         open_checkpoint(source, newest=True)
-    notify(f"{origin.name} is on this machine. `nibblelm where {args.model}` has its path.")
+    pin = f" --revision {args.revision}" if args.revision else ""
+    notify(f"{origin.name} is on this machine. `nibblelm where {args.model}{pin}` has its path.")

@@ -69,6 +69,7 @@ def _open_float_model(args: Namespace, model: Model) -> References:
         tokenizer_path=args.tokenizer_path,
         params_path=args.params_path,
         lora=args.lora,
+        revision=args.revision,
         hf_token=args.hf_token,
         model_directory=args.model_directory,
     )

@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="FILE",
         help="or a .pt2, which runs in PyTorch on this kind of machine; needs a C++ compiler",
     )
+    add("--name", metavar="TEXT", help="what the file calls the model (default: its id or folder)")
     add(
         "--quantize",
         "--quant",
@@ -92,6 +93,7 @@ def run(args: Namespace) -> None:
         manifest = export_model(
             source,
             output,
+            name=args.name,
             quantize=args.quantize,
             dtype=args.dtype,
             max_size=args.max_size,

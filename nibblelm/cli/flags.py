@@ -55,8 +55,15 @@ def add_source(parser: ArgumentParser, description: str | None = None) -> None:
     add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--lora", type=Path, action=Once, metavar="FOLDER", help="a PEFT adapter to merge")
+    add_revision(group)
     add_login(group)
     add_model_directory(group)
+
+
+def add_revision(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--revision", metavar="REV", help="a branch, tag or commit on Hugging Face (default: main)"
+    )
 
 
 def add_login(parser: argparse._ActionsContainer) -> None:
@@ -80,6 +87,7 @@ def model_source(args: Namespace) -> ModelSource:
         tokenizer_path=args.tokenizer_path,
         params_path=args.params_path,
         lora=args.lora,
+        revision=args.revision,
         hf_token=args.hf_token,
         model_directory=args.model_directory,
     )

@@ -38,6 +38,10 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
         notes.append(f"the embedding: {fallback(embedding, manifest.backend)}")
 
     yield "Model", f"{manifest.model}, {manifest.parameters / 1e6:,.1f}M weights"
+    if manifest.source.commit:
+        yield "Source", f"{manifest.source.model} at commit {manifest.source.commit}"
+    if manifest.source.license:
+        yield "Licence", manifest.source.license
     if manifest.adapter is not None:
         yield "Adapter", f"{manifest.adapter}, merged"
     sharing = (

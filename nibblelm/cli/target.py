@@ -96,16 +96,23 @@ def resolve(args: Namespace) -> Path:
     for flag in EXPORT_FLAGS:
         if getattr(args, flag) is not None:
             notify(f"--{flag} has no effect on {name}, which is already exported.")
-    return artifact(name, args)
+    revision = None if getattr(args, "reference", None) else args.revision  # else the reference's
+    return artifact(name, args, revision=revision)
 
 
-def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
+def artifact(
+    name: str, args: Namespace, *, to_run: bool = True, revision: str | None = None
+) -> Path:
+    source = ModelSource(
+        revision=revision, hf_token=args.hf_token, model_directory=args.model_directory
+    )
     if not name.startswith(names.HUB_PREFIX):
         if not Path(name).exists() and isinstance(names.locate(name), names.OnHub):
             raise NibbleError(
                 f"{name} names a model, and this needs an exported file. `nibblelm export` makes "
                 f"one, and `nibblelm where {shlex.quote(name)} --exports` lists those of first use."
             )
+        source.refuse_revision(Path(name))
         return Path(name)
 
     from nibblelm.artifact.reader import Artifact, may_hold_code
@@ -123,8 +130,9 @@ def artifact(name: str, args: Namespace, *, to_run: bool = True) -> Path:
 
     if to_run and may_hold_code(name):
         raise needs_trust("holds native code")
-    source = ModelSource(hf_token=args.hf_token, model_directory=args.model_directory)
-    path = find_download(origin, args.model_directory) or download_artifact(origin, source)
+    path = find_download(origin, args.model_directory, revision) or download_artifact(
+        origin, source
+    )
     if to_run and Artifact.open(path).manifest.backend == "xnnpack":
         raise needs_trust("holds XNNPACK graphs that are run unchecked, and so may hide code")
     return path

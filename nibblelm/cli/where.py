@@ -19,9 +19,12 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="NAME", help="a MODEL, or hf:OWNER/REPO/FILE")
-    add("--exports", action="store_true", help="print the files exported from it, one a line")
+    parser.add_argument("model", metavar="NAME", help="a MODEL, or hf:OWNER/REPO/FILE")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--exports", action="store_true", help="print the files exported from it, one a line"
+    )
+    flags.add_revision(either)
     flags.add_model_directory(parser)
 
 
@@ -35,13 +38,14 @@ def run(args: Namespace) -> None:
             raise NibbleError(f"{args.model} has no export in the cache. Its first use makes one.")
         _print_paths(*exports)
         return
-    origin = names.locate_model(ModelSource(args.model))
+    origin = names.locate_model(ModelSource(args.model, revision=args.revision))
     if isinstance(origin, Path):
         _print_paths(origin.resolve())
         return
-    path = find_download(origin, args.model_directory)
+    path = find_download(origin, args.model_directory, args.revision)
     if path is None:
-        raise NibbleError(f"{args.model} is not downloaded. Run `nibblelm download {args.model}`.")
+        name = args.model + (f" --revision {args.revision}" if args.revision else "")
+        raise NibbleError(f"{name} is not downloaded. Run `nibblelm download {name}`.")
     _print_paths(path if path.is_dir() or names.is_artifact(args.model) else path.parent)
 
 

@@ -14,6 +14,7 @@ from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER
 from nibblelm.artifact.archive import append_members
 from nibblelm.artifact.manifest import Manifest
 from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.checkpoints.download import printable
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
@@ -41,6 +42,7 @@ def export_model(
     model: str | os.PathLike[str] | ModelSource,
     output: str | os.PathLike[str],
     *,
+    name: str | None = None,
     lora: str | os.PathLike[str] | None = None,
     quantize: str | dict[str, Any] | Path | None = None,
     dtype: str | None = None,
@@ -68,6 +70,8 @@ def export_model(
     target = _choose_backend(backend, output)
     if max_kl is not None and not max_kl >= 0:
         raise NibbleError(f"--max-kl must be 0 or more, not {max_kl}.")
+    if name is not None and (not name.strip() or printable(name) != name):
+        raise NibbleError(f"--name must be one line of text, not {name!a}.")
     if output.is_dir():
         raise NibbleError(f"{output} is a folder. Name the file to write.")
     if re.search(r"[\ud800-\udfff]", os.path.realpath(output.parent)):  # torch cannot map it
@@ -83,6 +87,7 @@ def export_model(
         checkpoint = open_checkpoint(source)
         for note in checkpoint.notes:
             warn(note)
+        checkpoint = replace(checkpoint, name=name or checkpoint.name)
         _require_lowerings(checkpoint, target)
         context = _default_context(checkpoint, target, max_seq_length)
         side_files = target.side_files(output, checkpoint, context, warn)

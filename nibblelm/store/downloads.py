@@ -14,7 +14,13 @@ from nibblelm.checkpoints.hub_cache import (
     files_under,
     read_ref,
 )
-from nibblelm.checkpoints.source import STORIES, STORIES_REPOSITORY, ModelSource
+from nibblelm.checkpoints.source import (
+    STORIES,
+    STORIES_REPOSITORY,
+    ModelSource,
+    holds_weights,
+    weight_files,
+)
 from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
 
 
@@ -24,20 +30,20 @@ class Removal:
     left: list[Path]  # what lay in the same place, and is not ours to delete
 
 
-def find_download(origin: OnHub, cache: Path | None) -> Path | None:
+def find_download(origin: OnHub, cache: Path | None, revision: str | None = None) -> Path | None:
     """The file, or a model's folder, as it was last downloaded. Asks no server."""
-    repo = CachedRepository(origin.repo_id, cache)
+    repo = CachedRepository(origin.repo_id, cache, revision)
     commit = repo.last_commit(origin.filename or CONFIG)
     if commit is None:
         return None
     snapshot = repo.snapshots / commit
     if origin.filename:
         return snapshot / origin.filename
-    return snapshot if any(snapshot.glob("*.safetensors")) else None
+    return snapshot if weight_files(snapshot) else None
 
 
 def download_artifact(origin: OnHub, source: ModelSource) -> Path:
-    """The newest version of the file. `source` gives the login and the cache."""
+    """The newest version of the file. `source` gives the login, the cache and the revision."""
     from nibblelm.checkpoints.download import Repository
 
     assert origin.filename is not None
@@ -52,7 +58,7 @@ def download_sizes(cache: Path | None) -> dict[str, int]:
         repo = CachedRepository(folder.name.removeprefix("models--").replace("--", "/"), cache)
         files = _snapshot_files(repo)
         names = files.values()
-        is_model = CONFIG in names and any(name.endswith(".safetensors") for name in names)
+        is_model = CONFIG in names and any(map(holds_weights, names))
         for path, filename in files.items():
             if _is_artifact(filename):
                 name = f"{HUB_PREFIX}{repo.repo_id}/{filename}"

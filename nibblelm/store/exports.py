@@ -4,6 +4,7 @@
     exports/MODEL-HASH/SETTINGS-INPUTS.pte    hashes of what was asked for, and of the files read
 
 A new export replaces the one with the same settings, so a checkpoint in training leaves no trail.
+Nor does an upgrade: a file that another version of nibblelm wrote is exported again.
 """
 
 import hashlib
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 from nibblelm.artifact.reader import Artifact
@@ -108,7 +110,9 @@ class CachedExport:
             inputs = "*"  # the download was deleted, which makes its export no worse
         for path in exports_of(full_name(self.origin), f"{self._settings(calibrate)}-{inputs}"):
             try:
-                return Artifact.open(path).verified()
+                artifact = Artifact.open(path)
+                if artifact.manifest.exported_by == f"nibblelm {version('nibblelm')}":
+                    return artifact.verified()
             except NibbleError:  # damaged, or of another format: make it again
                 continue
         return None
@@ -116,7 +120,8 @@ class CachedExport:
     def _settings(self, calibrate: str) -> str:
         mode = calibrate if calibrate in ("auto", "off") else "file"
         given = [str(path.resolve()) for path in self._given_files(calibrate)]
-        return _digest([self._recipe.as_json(), mode, given])
+        pin = [] if self.source.revision in (None, "main") else [self.source.revision]
+        return _digest([self._recipe.as_json(), mode, given, *pin])
 
     def _inputs(self, calibrate: str) -> str:
         checkpoint, on_hub = self._checkpoint(), isinstance(self.origin, OnHub)
@@ -130,7 +135,7 @@ class CachedExport:
     def _checkpoint(self) -> Path | None:
         if isinstance(self.origin, Path):
             return self.origin
-        return find_download(self.origin, self.source.model_directory)
+        return find_download(self.origin, self.source.model_directory, self.source.revision)
 
     def _given_files(self, calibrate: str) -> list[Path]:
         text = None if calibrate in ("auto", "off") else Path(calibrate)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nibblelm.checkpoints.source import HUGGINGFACE_FILES, ModelSource, find_pickles
+from nibblelm.checkpoints.source import HUGGINGFACE_FILES, ModelSource, find_pickles, weight_files
 from nibblelm.errors import NibbleError
 from nibblelm.store.names import OnHub, is_artifact, locate_model
 
@@ -28,15 +28,14 @@ def checkpoint_files(checkpoint: Path) -> list[Path]:
     """Only what export reads: logs and saved chats may lie in the same folder."""
     if pickles := find_pickles(checkpoint):
         return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
-    shards = sorted(path.name for path in checkpoint.glob("*.safetensors"))
+    shards = (path.name for path in weight_files(checkpoint))
     return _present(checkpoint, *HUGGINGFACE_FILES) + _present(checkpoint, *shards)
 
 
 def read_with(given: Path) -> list[Path]:
     """An adapter's folder stands for its files, and a tokenizer.json brings those beside it."""
     if given.is_dir():
-        adapter = ("adapter_config.json", "adapter_model.safetensors")
-        return _present(given, *adapter, *HUGGINGFACE_FILES)
+        return _present(given, "adapter_model.safetensors", *HUGGINGFACE_FILES)
     beside = _present(given.parent, *HUGGINGFACE_FILES) if given.name == "tokenizer.json" else []
     return [given, *beside]
 

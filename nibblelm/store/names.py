@@ -54,6 +54,8 @@ def locate_model(source: ModelSource) -> OnHub | Path:
     if isinstance(origin, Path) and not origin.exists():
         others = ", and is not a Hugging Face id or an alias such as smollm2 (see `nibblelm list`)"
         raise NibbleError(f"{origin} does not exist{'' if source.checkpoint_path else others}.")
+    if isinstance(origin, Path):
+        source.refuse_revision(origin)
     return origin
 
 

@@ -46,10 +46,10 @@ def edit_tensors(folder, changes):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling"),
+        ({"rope_scaling": {"type": "unheard of"}}, "rope_scaling"),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4}}, "field `factor`"),
-        ({"sliding_window": 16}, "sliding_window"),
-        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"architectures": ["LlamaBidirectionalModel"]}, "Bidirectional"),
+        ({"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "short_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_attention_heads": 0}, "num_attention_heads"),

@@ -4,15 +4,21 @@ import hashlib
 import io
 import json
 import shutil
+from dataclasses import replace
 from http.client import IncompleteRead
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
+from nibblelm.artifact.manifest import Source
 from nibblelm.checkpoints import download
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import HUB_ALIASES, STORIES_REPOSITORY, ModelSource
 from nibblelm.errors import NibbleError
+from nibblelm.store.downloads import find_download
+from nibblelm.store.names import locate
 from tests.hub import HANG_UP, fetch_as_another_tool, publish, serving_hub
 from tests.tiny import make_hf_model, make_llama2c_checkpoint
 
@@ -106,11 +112,64 @@ def test_refusals_say_what_to_do(hub, status, code, message):
         open_checkpoint(TINY)
 
 
-def test_weights_that_are_not_safetensors_get_a_remedy(tmp_path):
-    folder = make_hf_model(tmp_path)
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(NibbleError, match="save it with transformers"):
-        open_checkpoint(ModelSource(str(folder)))
+def test_pickled_weights_are_downloaded_where_there_are_no_others(hub):
+    weights = hub.root / TINY.model / "model.safetensors"
+    state = load_file(weights)
+    torch.save(state, weights.with_name("pytorch_model.bin"))
+    weights.unlink()
+    assert torch.equal(open_checkpoint(TINY).embedding(), state["model.embed_tokens.weight"])
+    assert find_download(locate(TINY.model), None) is not None
+
+
+def test_a_revision_is_pinned_and_leaves_main_alone(hub, monkeypatch):
+    old = "c" * 40
+    hub.revisions = {"refs/pr/1": old, old: old}
+    make_hf_model(hub.root / old, seed=1)
+    sources = [TINY, *(replace(TINY, revision=revision) for revision in hub.revisions)]
+    for is_offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        main, named, exact = map(open_checkpoint, sources)
+        assert [it.source.commit for it in (main, named, exact)] == [hub.commit, old, old]
+        assert not torch.equal(main.embedding(), named.embedding())
+    with pytest.raises(NibbleError, match="HF_HUB_OFFLINE"):
+        open_checkpoint(replace(TINY, revision="v2"))
+
+
+@pytest.mark.parametrize(
+    ("revision", "message"),
+    [("v9", "no branch, tag or commit v9"), ("d" * 40, "another commit"), ("", "must be a")],
+)
+def test_a_wrong_revision_never_gives_main(revision, message):
+    open_checkpoint(TINY)
+    with pytest.raises(NibbleError, match=message):
+        open_checkpoint(replace(TINY, revision=revision))
+
+
+@pytest.mark.parametrize(
+    ("card", "stated"),
+    [
+        ("\ufeff---\r\nlicense: apache-2.0\r\n---\r\n# Tiny", "apache-2.0"),
+        ("---\nlicense: other\nlicense_name: qwen\n---\n", "qwen"),
+        ("---\nlicense:\n- mit\n- cc0-1.0\n---\n", "mit, cc0-1.0"),
+        ("---\nlicense: [\n---\n", None),
+        ("license: mit", None),
+    ],
+)
+def test_the_licence_is_the_cards(hub, card, stated):
+    folder = hub.root / TINY.model
+    (folder / "README.md").write_bytes(card.encode())
+    assert open_checkpoint(TINY).source == Source(TINY.model, hub.commit, stated)
+    assert open_checkpoint(ModelSource(str(folder))).source == Source(license=stated)
+
+
+def test_a_model_that_was_cached_without_asking_for_its_card_opens_offline(hub, monkeypatch):
+    text = open_checkpoint(TINY).text
+    notes = [*hub.downloads.rglob("README.md"), *hub.downloads.rglob("adapter_config.json")]
+    assert notes
+    for note in notes:
+        note.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert open_checkpoint(TINY).text == text
 
 
 def test_a_tokenizer_download_that_is_cut_short(tmp_path, monkeypatch):

@@ -32,6 +32,6 @@ def test_a_part_of_a_download_has_files(tmp_path):
     assert local_files(source) == [repository / "snapshots/abc/tokenizer.json"]
 
 
-@pytest.mark.parametrize("model", [None, "absent", "owner/absent", "open-llama", "x" * 5000])
+@pytest.mark.parametrize("model", [None, "absent", "owner/absent", "llama3.2-11b", "x" * 5000])
 def test_a_model_that_is_not_here_has_no_files(tmp_path, model):
     assert local_files(ModelSource(model, model_directory=tmp_path, lora=tmp_path / "no")) == []

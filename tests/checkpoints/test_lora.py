@@ -7,6 +7,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import nibblelm
@@ -36,9 +37,11 @@ def adapter(tiny_checkpoint, tmp_path):
     return tmp_path / "pirate"
 
 
-def tune(base, folder, **settings):
+def tune(base, folder, tokens=None, **settings):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if tokens:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
     model = get_peft_model(model, LoraConfig(**{"r": 4, "lora_alpha": 12} | settings)).eval()
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -119,6 +122,39 @@ def test_tensors_that_do_not_fit_are_named(tiny_checkpoint, adapter):
         save_file({k: v for k, v in (saved | {name: tensor}).items() if v is not None}, path)
         with pytest.raises(NibbleError, match=name.removeprefix("base_model.model.")):
             load(tiny_checkpoint, adapter)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_that_adds_tokens(tiny_checkpoint, untied, tmp_path, is_tied, settings):
+    base = tiny_checkpoint if is_tied else untied
+    model = tune(base, tmp_path, tokens=386, **settings)
+    tokenizer = Tokenizer.from_file(str(base / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<a>", "<b>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    checkpoint = load(base, tmp_path)
+    assert_same(checkpoint, model)
+    assert b"<b>" in checkpoint.tokenizer_file
+
+
+def test_a_pickled_adapter_among_the_models_files(tiny_checkpoint, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint, tmp_path / "both")
+    tune(tiny_checkpoint, folder)
+    torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    (folder / "adapter_model.safetensors").unlink()
+    checkpoint = load(folder, None)
+    assert_same(checkpoint, model)
+    assert "holds an adapter" in checkpoint.notes[0]
 
 
 def test_mixed_up_arguments(tiny_checkpoint, adapter, tmp_path):

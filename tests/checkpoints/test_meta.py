@@ -139,7 +139,7 @@ def test_what_params_leave_unsaid(dim, n_layers, fields, factor, context):
     [
         ({"use_scaled_rope": True}, "rope_scale_factor"),
         ({"moe": {"num_experts": 8}}, "moe"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"type": "other"}}, "other"),
         ({"model_type": "flamingo"}, "multimodal"),
         ({"n_heads": None}, "n_heads"),
         ({"hidden_dim": 128}, "w1.weight"),

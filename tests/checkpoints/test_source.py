@@ -21,11 +21,9 @@ def test_torchchats_aliases(alias, repo_id):
     assert locate(alias).repo_id == repo_id
 
 
-@pytest.mark.parametrize(
-    ("alias", "remedy"), [("llama3.2-11B", "use llama3.1"), ("open-llama", "--checkpoint-path")]
-)
-def test_refused_alias_gives_way_to_a_folder(alias, remedy, tmp_path, monkeypatch):
-    with pytest.raises(NibbleError, match=remedy):
+def test_refused_alias_gives_way_to_a_folder(tmp_path, monkeypatch):
+    alias = "llama3.2-11B"
+    with pytest.raises(NibbleError, match=r"use llama3\.1"):
         locate(alias)
     monkeypatch.chdir(tmp_path)
     (tmp_path / alias).mkdir()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,8 @@ import pytest
 from huggingface_hub import scan_cache_dir
 
 import nibblelm.export
+from nibblelm.artifact.reader import Artifact
+from nibblelm.artifact.rebuild import rebuild_command
 from nibblelm.checkpoints import download
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import (
@@ -142,6 +145,51 @@ def test_only_new_weights_on_the_hub_are_exported_again(cli, hub, folder, export
     shutil.rmtree(tmp_path / "downloads")
     hub.requests.clear()
     assert (cli("generate", "owner/tiny", *QUICK).status, hub.requests) == (0, [])
+
+
+def test_an_upgrade_replaces_the_export(cli, folder, exported, monkeypatch):
+    cli("generate", folder, *QUICK)
+    monkeypatch.setattr(exports, "version", lambda package: "99")
+    cli("generate", folder, *QUICK)
+    assert (len(exported), cached_files().count(".pte")) == (2, 1)
+
+
+def test_each_revision_has_its_own_export(cli, hub, folder, exported):
+    publish(hub, "owner/tiny", folder)
+    hub.revisions = dict.fromkeys(("v1", "c" * 40), "c" * 40)
+    make_hf_model(hub.root / ("c" * 40), seed=1)
+    assert "--revision v1" in cli("download", "owner/tiny", "--revision", "v1").err
+    assert "c" * 40 in cli("where", "owner/tiny", "--revision", "v1").out
+    cli("where", "owner/tiny").assert_refused("not downloaded")
+    for pin in 2 * [("--revision", "v1"), ()]:
+        assert cli("generate", "owner/tiny", *pin, *QUICK).status == 0
+    assert (len(exported), cached_files().count(".pte")) == (2, 2)
+    assert cli("remove", "owner/tiny").status == 0
+    assert not (hub.downloads / "models--owner--tiny").exists()
+
+
+def test_a_revision_is_refused_for_what_is_on_this_machine(cli, folder, tiny_artifact, tmp_path):
+    for argv in [
+        ("generate", folder),
+        ("generate", tiny_artifact),
+        ("export", folder, "--output-pte-path", tmp_path / "m.pte"),
+        ("eval", tiny_artifact, "--reference", folder, "--text", folder / "config.json"),
+    ]:
+        cli(*argv, "--revision", "v1").assert_refused("--revision", "on this machine")
+
+
+def test_a_file_has_its_name_commit_and_licence(cli, hub, folder, tmp_path):
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    publish(hub, "owner/tiny", folder)
+    path = tmp_path / "m.pte"
+    argv = ("export", "owner/tiny", "--output-pte-path", path, "--calibrate", "off", "--no-check")
+    cli(*argv, "--name", "a\nb").assert_refused("--name")
+    for table in (cli(*argv, "--name", "Pirate 2").err, cli("inspect", path).out):
+        assert re.search(
+            rf"Pirate 2,.*\n.*owner/tiny at commit {hub.commit}\n.*Licence +mit", table
+        )
+    command = rebuild_command(Artifact.open(path).manifest, "m.pt2")
+    assert f"export owner/tiny --revision {hub.commit} --name 'Pirate 2'" in command
 
 
 def test_a_large_model_is_uncalibrated_and_says_so(cli, folder, exported, monkeypatch):

@@ -40,12 +40,27 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+YARN_ROPE = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 CONFIGS = {  # by model_type, each with all that the family can switch on
     "llama": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}},
-    "mistral": {"sliding_window": WINDOW, "tie_word_embeddings": False},
+    "mistral": {
+        "sliding_window": WINDOW,
+        "tie_word_embeddings": False,
+        "rope_parameters": {"rope_type": "linear", "factor": 4.0},
+    },
     "qwen2": {**WINDOWED, "max_window_layers": 1, "rope_theta": 1e6},
-    "qwen3": {"head_dim": 24, "attention_bias": True, "rms_norm_eps": 0.05},
-    "smollm3": {**WINDOWED, "num_hidden_layers": 3, "no_rope_layer_interval": 2},
+    "qwen3": {
+        "head_dim": 24,
+        "attention_bias": True,
+        "rms_norm_eps": 0.05,
+        "rope_parameters": YARN_ROPE | {"rope_theta": 1e4},
+    },
+    "smollm3": {
+        **WINDOWED,
+        "num_hidden_layers": 3,
+        "no_rope_layer_interval": 2,
+        "rope_parameters": YARN_ROPE | {"rope_theta": 2e6},
+    },
     "granite": {
         "attention_multiplier": 0.125,
         "embedding_multiplier": 12.0,
@@ -208,19 +223,16 @@ def test_configs_as_transformers_4_wrote_them(folder_of, tmp_path, family, field
 @pytest.mark.parametrize(
     ("family", "name", "value"),
     [
-        ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4.0}),
-        ("qwen3", "rope_parameters", {"rope_type": "dynamic", "factor": 2.0}),
-        ("llama", "rope_parameters", {"partial_rotary_factor": 0.5}),
-        ("llama", "rope_parameters", {"mrope_section": [2, 3, 3]}),
+        ("qwen2", "rope_scaling", {"type": "yarn", "factor": -4.0}),
+        ("qwen3", "rope_parameters", {"full_attention": {"rope_type": "default"}}),
+        ("llama", "rope_parameters", LLAMA3_ROPE | {"partial_rotary_factor": 0.5}),
         ("llama", "rope_parameters", LLAMA3_ROPE | {"high_freq_factor": 1.0}),
         ("llama", "rope_scaling", "linear"),
-        ("llama", "embedding_multiplier", 12),
-        ("llama", "layer_types", ["sliding_attention"] * 2),
-        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 64}),
+        ("llama", "is_causal", False),
+        ("qwen2", "layer_types", ["sliding_attention"]),
         ("qwen3", "layer_types", ["linear_attention"] * 2),
         ("mistral", "sliding_window", 0),
         ("smollm3", "no_rope_layers", [1]),
-        ("granite", "sliding_window", 16),
     ],
 )
 def test_a_field_is_refused_by_name_before_the_weights_are_needed(

@@ -9,7 +9,7 @@ from nibblelm.models.layout import Layout
 from nibblelm.models.mixers.attention import Attention
 from nibblelm.models.mixers.gated_mlp import GatedMLP
 from nibblelm.models.mixers.mixer import Mixer
-from nibblelm.models.rope import Llama3Rope, Positive, Rope
+from nibblelm.models.rope import AnyRope, Positive
 from nibblelm.models.spec import Block, ModelSpec
 
 
@@ -18,6 +18,8 @@ class Config(Struct, frozen=True, kw_only=True):
 
     ARCHITECTURE: ClassVar[str] = "LlamaForCausalLM"
     ROPE_THETA: ClassVar[float] = 10000.0
+    # The fields below that this family's code in transformers does not read.
+    UNREAD: ClassVar[tuple[str, ...]] = ("layer_types",)
 
     model_type: str
     vocab_size: Count
@@ -29,11 +31,12 @@ class Config(Struct, frozen=True, kw_only=True):
     head_dim: Count | None = None
     max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
-    rope_parameters: Rope | Llama3Rope
+    rope_parameters: AnyRope
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    layer_types: list[Literal["full_attention", "attention", "sliding_attention"]] | None = None
+    notes: tuple[str, ...] = ()  # not a field of the file: what its user should know of it
 
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
@@ -70,7 +73,7 @@ class Config(Struct, frozen=True, kw_only=True):
             family=self.model_type,
             vocab_size=self.vocab_size,
             dim=self.hidden_size,
-            context=self.max_position_embeddings,
+            context=self.rope_parameters.context(self.max_position_embeddings),
             norm_eps=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             blocks=tuple(Block(layer, mixer) for layer in layers for mixer in self.mixers(layer)),

@@ -1,6 +1,7 @@
 """Qwen2 and 2.5: biases on q, k and v, and an optional window in the upper layers."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from nibblelm.artifact.manifest import Count
 from nibblelm.models.families import llama
@@ -9,6 +10,7 @@ from nibblelm.models.mixers.attention import Attention
 
 class Config(llama.Config, frozen=True, kw_only=True):
     ARCHITECTURE = "Qwen2ForCausalLM"
+    UNREAD: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Count = 32768

@@ -9,6 +9,7 @@ from nibblelm.models.mixers.attention import Attention
 
 class Config(qwen2.Config, frozen=True, kw_only=True):
     ARCHITECTURE = "Qwen3ForCausalLM"
+    UNREAD = ("mlp_bias",)
 
     head_dim: Count | None = 128
 

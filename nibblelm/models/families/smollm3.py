@@ -10,6 +10,7 @@ from nibblelm.models.mixers.attention import Attention
 class Config(llama.Config, frozen=True, kw_only=True):
     ARCHITECTURE = "SmolLM3ForCausalLM"
     ROPE_THETA = 2e6
+    UNREAD = ()
 
     num_key_value_heads: Count | None = 4
     max_position_embeddings: Count = 32768
@@ -25,10 +26,10 @@ class Config(llama.Config, frozen=True, kw_only=True):
             raise ValueError("no_rope_layers has fewer entries than the model has layers")
 
     def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
+        return self.sliding_window
 
     def slides(self, layer: int) -> bool:
-        return not self._has_rope(layer)
+        return self.use_sliding_window and not self._has_rope(layer)
 
     def attention(self, layer: int) -> Attention:
         attention = super().attention(layer)

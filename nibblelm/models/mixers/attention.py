@@ -12,7 +12,7 @@ from nibblelm.artifact.manifest import CacheLayer
 from nibblelm.errors import NibbleError
 from nibblelm.models.mixers.mixer import InnerRotation, LinearShape, Mixer, Product, Run
 from nibblelm.models.norm import rms_norm
-from nibblelm.models.rope import Rope
+from nibblelm.models.rope import LongRope, Rope
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,16 @@ class Attention(Mixer):
             )
         if self.head_dim == 0 or self.head_dim % 2:
             raise NibbleError(f"RoPE needs an even head size, and the model's is {self.head_dim}.")
+        if isinstance(self.rope, LongRope) and len(self.rope.short_factor) != self.head_dim // 2:
+            raise NibbleError(
+                f"RoPE's short_factor has {len(self.rope.short_factor)} entries, but a head of "
+                f"size {self.head_dim} needs {self.head_dim // 2}."
+            )
 
     @property
     def scale(self) -> float:
-        return self.multiplier or float(self.head_dim**-0.5)
+        usual = self.multiplier or float(self.head_dim**-0.5)
+        return usual * self.rope.score_scale if self.rope else usual
 
     @property
     def cache(self) -> CacheLayer:
