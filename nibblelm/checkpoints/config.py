@@ -1,6 +1,7 @@
 """A checkpoint's own description of itself, read by its family or refused by name."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -68,25 +69,42 @@ def convert_config(fields: dict[str, Any], family: type[Config], where: str) -> 
     read = {name: value for name, value in fields.items() if name not in family.UNREAD}
     plain = {"rope_type": "default", "rope_theta": family.ROPE_THETA}
     config = convert(read | {"rope_parameters": plain, "notes": ()}, family, where)
-    rope = _read_rope(fields, config, where)
+    # transformers 5 writes `rope_parameters`. Before it came `rope_scaling`, which still wins.
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    stated = convert(fields.get(name) or {}, dict[str, Any], f"{name} of {where}")
+    if any(isinstance(value, dict) for value in stated.values()):  # one for each type of layer
+        raise unimplemented({name: stated}, where)
+    rope = _read_rope(stated, fields, config, f"{name} of {where}")
 
     known = {*family.__struct_fields__, *rope.__struct_fields__}
-    ignored = {k: v for k, v in changed_fields(fields, FOREIGN).items() if k not in known}
-    notes = []
+    ignored = {k: v for k, v in changed_fields(fields | stated, FOREIGN).items() if k not in known}
     if ignored and fields.get("auto_map"):
         raise unimplemented(ignored, where)
+    config = msgspec.structs.replace(config, rope_parameters=rope)
+    return msgspec.structs.replace(config, notes=tuple(_notes(config, fields, ignored, where)))
+
+
+def _notes(
+    config: Config, fields: dict[str, Any], ignored: dict[str, Any], where: str
+) -> Iterator[str]:
+    rope, newer = config.rope_parameters, fields.get("rope_parameters")
     if ignored:
-        notes.append(
-            f"{where} sets {_listed(ignored)}, which {family.ARCHITECTURE} does not read in "
+        yield (
+            f"{where} sets {_listed(ignored)}, which {config.ARCHITECTURE} does not read in "
             "transformers. It is ignored here too."
         )
+    if isinstance(newer, dict) and newer.get("rope_theta") not in (None, rope.rope_theta):
+        yield (
+            f"As in transformers, rope_scaling of {where} replaces all of its rope_parameters, so "
+            f"rope_theta is {rope.rope_theta:g} and not {newer['rope_theta']}. If that is not "
+            "meant, move the scaling into rope_parameters."
+        )
     if isinstance(rope, DynamicRope | LongRope):
-        notes.append(
+        yield (
             f"The context is limited to {rope.context(config.max_position_embeddings):,} tokens. "
             f"Past that, the {rope.__struct_config__.tag} RoPE scaling of {where} changes the "
             "frequencies of all earlier tokens, which a KV cache cannot follow."
         )
-    return msgspec.structs.replace(config, rope_parameters=rope, notes=tuple(notes))
 
 
 def changed_fields(fields: dict[str, Any], neutral: Neutral) -> dict[str, Any]:
@@ -106,12 +124,10 @@ def _family(fields: dict[str, Any]) -> type[Config]:
     return family
 
 
-def _read_rope(fields: dict[str, Any], config: Config, where: str) -> AnyRope:
-    """transformers 5 writes `rope_parameters`. Before it came `rope_scaling`, first with `type`."""
-    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-    stated = convert(fields.get(name) or {}, dict[str, Any], f"{name} of {where}")
-    if any(isinstance(value, dict) for value in stated.values()):  # one for each type of layer
-        raise unimplemented({name: stated}, where)
+def _read_rope(
+    stated: dict[str, Any], fields: dict[str, Any], config: Config, where: str
+) -> AnyRope:
+    """What `stated` leaves out may stand among the config's other fields."""
 
     def outer(key: str) -> dict[str, Any]:
         return {} if fields.get(key) is None else {key: fields[key]}
@@ -126,7 +142,7 @@ def _read_rope(fields: dict[str, Any], config: Config, where: str) -> AnyRope:
         **outer("original_max_position_embeddings"),
         "max_position_embeddings": config.max_position_embeddings,
     }
-    return convert(rope, cast(type[AnyRope], AnyRope), f"{name} of {where}")
+    return convert(rope, cast(type[AnyRope], AnyRope), where)
 
 
 def unimplemented(fields: dict[str, Any], where: str) -> NibbleError:

@@ -27,6 +27,8 @@ from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 from nibblelm.models.families.llama import Config
 
+TORCHCHAT_FAMILIES = ("llama", "mistral", "granite")
+
 
 def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
     """Find the model, downloading what is needed, and check its tensors' names and shapes.
@@ -168,8 +170,10 @@ def _describe(
     if model_args is None and params_path is None:
         params_path = folder.find("params.json")
         if params_path is None:
-            if config_path := folder.find("config.json"):  # torchchat's downloads have only this
-                config = read_config(config_path)
+            # torchchat's downloads have only a config.json. Another family was converted by
+            # ExecuTorch, and only its params tell the order of q and k.
+            config = read_config(found) if (found := folder.find("config.json")) else None
+            if config and config.model_type in TORCHCHAT_FAMILIES:
                 return config, Params(config.num_attention_heads)
             raise NibbleError(f"There is no params.json beside {path}. Give --params-path.")
     saved = {} if model_args is None else {"tie_word_embeddings": True, **model_args}

@@ -157,6 +157,11 @@ def test_a_foreign_field_is_noted_unless_the_model_has_its_own_code():
         parse(sliding_window=16, auto_map={"AutoModelForCausalLM": "modeling.Mine"})
 
 
+def test_an_added_rope_scaling_that_hides_rope_theta_is_noted():
+    config = parse(rope_parameters={"rope_theta": 1e6}, rope_scaling={"type": "yarn", "factor": 4})
+    assert "rope_theta is 10000 and not 1000000" in config.notes[0]
+
+
 def rewrite(folder, rename):
     path = folder / "model.safetensors"
     save_file({rename(name): tensor.clone() for name, tensor in load_file(path).items()}, path)

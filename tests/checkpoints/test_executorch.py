@@ -3,12 +3,14 @@
 import json
 import shutil
 from dataclasses import asdict
-from importlib import import_module
 
 import pytest
 import torch
+from executorch.examples.models.granite.convert_weights import granite_to_executorch
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
+from executorch.examples.models.qwen3.convert_weights import qwen_3_tune_to_meta
+from executorch.examples.models.smollm3.convert_weights import smollm_to_meta
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -62,11 +64,11 @@ SMOLLM3 = {"no_rope_layer_interval": 2, "rope_theta": 5e6}
 @pytest.mark.parametrize(
     ("family", "converter", "config", "params"),
     [
-        ("qwen3", "qwen_3_tune_to_meta", {"head_dim": 16}, QK_NORM),
-        ("smollm3", "smollm_to_meta", SMOLLM3, SMOLLM3),
+        ("qwen3", qwen_3_tune_to_meta, {"head_dim": 16}, QK_NORM),
+        ("smollm3", smollm_to_meta, SMOLLM3, SMOLLM3),
         (
             "granite",
-            "granite_to_executorch",
+            granite_to_executorch,
             GRANITE | {"embedding_multiplier": 12.0},
             GRANITE | {"embedding_scale_factor": 12.0, "bos_idx": 0, "act_fn": "silu"},
         ),
@@ -74,15 +76,19 @@ SMOLLM3 = {"no_rope_layer_interval": 2, "rope_theta": 5e6}
 )
 def test_a_converted_checkpoint(tmp_path, tiny_checkpoint, family, converter, config, params):
     original = make_hf_model(tmp_path / "original", model_type=family, **config)
-    convert = getattr(
-        import_module(f"executorch.examples.models.{family}.convert_weights"), converter
-    )
-    state = convert(load_file(original / "model.safetensors"))
+    state = converter(load_file(original / "model.safetensors"))
     checkpoint = load(tmp_path, state, SHAPE | params | {"use_hf_rope": True}, tiny_checkpoint)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained(original)(TOKENS).logits
     assert (checkpoint.spec.family, checkpoint.spec.tied) == (family, True)
     torch.testing.assert_close(decoder_logits(checkpoint, TOKENS), expected, atol=2e-3, rtol=0)
+
+
+def test_a_config_json_does_not_stand_in_for_the_params(tmp_path):
+    folder = make_hf_model(tmp_path, model_type="qwen3", head_dim=16)
+    torch.save(qwen_3_tune_to_meta(load_file(folder / "model.safetensors")), folder / "qwen.pth")
+    with pytest.raises(NibbleError, match="--params-path"):
+        open_checkpoint(ModelSource(checkpoint_path=folder / "qwen.pth"))
 
 
 @pytest.mark.parametrize(
