@@ -18,7 +18,8 @@ from nibblelm.quant.recipe import parse_recipe
 from tests.hub import publish, serving_hub
 from tests.tiny import make_llama2c_checkpoint
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "torchchat.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs" / "torchchat.md").read_text(encoding="utf-8")
+GUIDE = PAGE.partition("## Coming from ExecuTorch")[0]
 LINES = [shlex.split(line) for line in re.findall(r"^nibblelm (.*)", GUIDE, re.MULTILINE)]
 EXPORT_ALIAS, GENERATE_PTE, EXPORT_FILE, EXPORT_PT2, GENERATE_PT2, CHAT, EVAL = LINES
 MOBILE = {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"groupsize": 256}}
