@@ -1,11 +1,20 @@
 """What an artifact says about itself. docs/format.md specifies each field."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 FORMAT_VERSION = 1
+
+# The keys of `text` that a runtime must not ignore.
+_BINDING_TEXT_KEYS = (
+    "omits_chat_bos",
+    "stop_strings",
+    "suppressed_ids",
+    "template_args",
+    "tool_template",
+)
 
 FEATURES = frozenset(
     {
@@ -16,6 +25,7 @@ FEATURES = frozenset(
         *(f"encoding:{name}" for name in ("int4", "int8", "fp32", "fp16", "bf16")),
         *(f"operator:{name}_v1" for name in ("embedding", "rope", "linear", "attention")),
         "operator:select_rows_v1",
+        *(f"text:{key}" for key in _BINDING_TEXT_KEYS),
         "tokenizer:huggingface",
         "tokenizer:sentencepiece",
     }
@@ -39,6 +49,25 @@ class TextConfig:
     chat_template: str | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)  # `bos_token`, ... in templates
     sampling: dict[str, int | float] = field(default_factory=dict)  # the model's own settings
+    tool_template: str | None = None  # takes the place of `chat_template` where there are tools
+    template_args: dict[str, Any] = field(default_factory=dict)  # a request's own win
+    omits_chat_bos: bool = False  # whether a chat goes without a BOS that its template lacks
+    stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    suppressed_ids: tuple[TokenId, ...] = ()  # never sampled
+    shown_ids: tuple[TokenId, ...] = ()  # the special tokens that are part of a reply's text
+
+
+def text_features(text: TextConfig) -> set[str]:
+    return {f"text:{key}" for key in _BINDING_TEXT_KEYS if getattr(text, key)}
+
+
+def template_source(text: TextConfig, with_tools: bool) -> str | None:
+    return text.tool_template if with_tools and text.tool_template else text.chat_template
+
+
+def with_template(text: TextConfig, source: str | None) -> TextConfig:
+    """With this in place of all of the model's templates, unless it is None."""
+    return text if source is None else replace(text, chat_template=source, tool_template=None)
 
 
 @dataclass(frozen=True)

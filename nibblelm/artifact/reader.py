@@ -101,7 +101,8 @@ def _check_consistency(manifest: Manifest) -> None:
         raise ValueError("`cache` is empty")
     if manifest.default_context > manifest.max_context:
         raise ValueError("`default_context` is over `max_context`")
-    if any(token >= manifest.vocab_size for token in manifest.text.stop_ids):
-        raise ValueError("`stop_ids` has an id outside the vocabulary")
+    for key in ("stop_ids", "suppressed_ids", "shown_ids"):
+        if any(token >= manifest.vocab_size for token in getattr(manifest.text, key)):
+            raise ValueError(f"`{key}` has an id outside the vocabulary")
     if not manifest.text.sampling.keys() <= set(SAMPLING_KEYS):
         raise ValueError(f"`sampling` has a key other than {', '.join(SAMPLING_KEYS)}")

@@ -85,8 +85,7 @@ def check_template(model: Model) -> None:
     """Compile the chat template, which would otherwise wait for the first row with messages."""
     from nibblelm.text.template import ChatTemplate
 
-    text = model.manifest.text
-    ChatTemplate(text.chat_template or "", text.special_tokens, responder_of(model).tokenizer)
+    ChatTemplate(model.manifest.text, responder_of(model).tokenizer)
 
 
 def check_some_row_runs(model: Model, lines: Iterable[Line], settings: Settings) -> None:

@@ -97,7 +97,8 @@ def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkp
         )
     text_files = TunedFiles(files, adapter.files) if adapter else files
     vocab_size = adapter.vocab_size(layout, spec.vocab_size) if adapter else spec.vocab_size
-    text, tokenizer = read_huggingface_text(text_files, source.tokenizer_path, vocab_size)
+    text, tokenizer, remarks = read_huggingface_text(text_files, source.tokenizer_path, vocab_size)
+    notes += remarks
     stored = huggingface.open_tensors(files)
     if "norm.weight" in stored.shapes and files.find("modules.json"):
         raise NibbleError(
@@ -142,18 +143,19 @@ def _open_pickles(shards: list[Path], source: ModelSource) -> Checkpoint:
     found = source.tokenizer_path or next(filter(None, map(folder.find, beside)), None)
     if found is None:
         raise NibbleError(f"There is no tokenizer.model beside {path}. Give --tokenizer-path.")
-    text_files = download.Folder(found.parent)
+    text_files, notes = download.Folder(found.parent), config.notes
     if is_llama2c:
         text, tokenizer = read_llama2c_text(found, spec.vocab_size)
     elif found.suffix.lower() == ".json":
-        text, tokenizer = read_huggingface_text(text_files, found, spec.vocab_size)
+        text, tokenizer, remarks = read_huggingface_text(text_files, found, spec.vocab_size)
+        notes += remarks
     else:
         text, tokenizer = read_meta_text(found, spec.vocab_size)
     text = text if params.tokenizer_prepend_bos else replace(text, bos_id=None)
     # The other layouts' files are all named alike.
     name = download.printable(path.stem) if is_llama2c else folder.name
     layout = meta.layout(config, params.interleaved)
-    checkpoint = Checkpoint(name, spec, text, tokenizer, layout, tensors, notes=config.notes)
+    checkpoint = Checkpoint(name, spec, text, tokenizer, layout, tensors, notes=notes)
     return checkpoint.checked().read_from(
         *shards, *folder.found, source.params_path, found, *text_files.found
     )

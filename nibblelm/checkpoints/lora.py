@@ -85,9 +85,13 @@ class TunedFiles(ModelFiles):
         super().__init__(base.name)
         self._base, self._adapter = base, adapter
 
+    def find_unless_offline(self, filename: str) -> Path | None:
+        is_known = self._adapter.find(filename) or self._base.find_unless_offline(filename)
+        return self.find(filename) if is_known else None
+
     def _locate(self, filename: str) -> Path | None:
         # The base's template file must not win over a template inside the adapter's config.
-        if filename == "chat_template.jinja" and self._adapter.find("tokenizer_config.json"):
+        if "chat_template" in filename and self._adapter.find("tokenizer_config.json"):
             return self._adapter.find(filename)
         return self._adapter.find(filename) or self._base.find(filename)
 

@@ -66,9 +66,12 @@ HUGGINGFACE_FILES = (
     "adapter_config.json",
     "adapter_model.bin",
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
+    "merges.txt",
     "model.safetensors.index.json",
     "modules.json",
     "pytorch_model.bin.index.json",
@@ -76,6 +79,7 @@ HUGGINGFACE_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "vocab.json",
 )
 _SHARD = re.compile(r"consolidated\.\d+\.pth")
 _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")

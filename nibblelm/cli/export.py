@@ -7,6 +7,7 @@ from pathlib import Path
 from nibblelm.cli import flags
 from nibblelm.cli.output import notify, progress_bars, table
 from nibblelm.extras import EXPORTER, require_extra
+from nibblelm.files import refuse_overwriting
 
 USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
 EXAMPLES = """\
@@ -59,7 +60,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="the file's default context; with xnnpack, also its longest (default there: 2,048)",
     )
+    add(
+        "--stop-token",
+        action="append",
+        metavar="TEXT",
+        help="a token that ends a reply, in place of the checkpoint's; may be repeated",
+    )
     flags.add_device(parser, "to calibrate")
+    flags.add_template(parser)
 
     add = parser.add_argument_group("check", "The file gets its name once it passes.").add_argument
     add(
@@ -82,6 +90,9 @@ def run(args: Namespace) -> None:
         raise flags.UsageError("--backend chooses the kind of .pte, and does not apply to a .pt2")
     else:
         output, backend = args.output_aoti_package_path, "aoti"
+    chat_template = flags.chat_template(args)
+    if args.chat_template:
+        refuse_overwriting([output], [args.chat_template])
     prepare_to_export("exporting")
 
     from nibblelm.cli.summary import summary
@@ -101,6 +112,9 @@ def run(args: Namespace) -> None:
             device=args.device,
             backend=backend,
             max_seq_length=args.max_seq_length,
+            chat_template=chat_template,
+            template_args=dict(args.template_arg or ()),
+            stop_tokens=args.stop_token,
             probes=args.probes,
             check=args.check,
             max_kl=args.max_kl,

@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import msgspec
 from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER
 from nibblelm.artifact.archive import append_members
 from nibblelm.artifact.manifest import Manifest
+from nibblelm.checkpoints.chat_settings import TextOverrides, settle_chat
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.checkpoints.download import printable
 from nibblelm.checkpoints.loader import open_checkpoint
@@ -51,6 +53,9 @@ def export_model(
     device: str | None = None,
     backend: str | None = None,
     max_seq_length: int | None = None,
+    chat_template: str | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    stop_tokens: Sequence[str] | None = None,
     probes: str | os.PathLike[str] | None = None,
     check: bool = True,
     max_kl: float | None = None,
@@ -65,6 +70,7 @@ def export_model(
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
     source = source if lora is None else replace(source, lora=Path(lora))
     recipe = parse_recipe(quantize, dtype, max_size, device)
+    overrides = TextOverrides(chat_template, template_args, stop_tokens)
     calibrate_on = choose_device(device)
     user_probes = read_probes(None if probes is None else Path(probes))
     target = _choose_backend(backend, output)
@@ -84,7 +90,7 @@ def export_model(
         ExitStack() as side_drafts,
         work_folder(beside=output) as folder,
     ):
-        checkpoint = open_checkpoint(source)
+        checkpoint = settle_chat(open_checkpoint(source), overrides)
         for note in checkpoint.notes:
             warn(note)
         checkpoint = replace(checkpoint, name=name or checkpoint.name)

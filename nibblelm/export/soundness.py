@@ -94,7 +94,8 @@ def _marker_losses(
 ) -> tuple[float, float]:
     """Of what follows a question, and of the marker that follows its answer."""
     spec = checkpoint.spec
-    encode = PromptEncoder(tokenizer, checkpoint.text, spec.vocab_size, spec.context).encode_text
+    encoder = PromptEncoder(tokenizer, checkpoint.text, spec.vocab_size, spec.context)
+    encode = encoder.encode_rendered
     asked = turns.first_user.before + QUESTION
     prompt = asked + turns.first_user.after
     closing, end = turns.next_user.before if turns.next_user else "", turns.end_of_turn(tokenizer)

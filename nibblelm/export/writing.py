@@ -12,6 +12,7 @@ from nibblelm.artifact.manifest import (
     Manifest,
     ProgramInfo,
     StoredMatrix,
+    text_features,
 )
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.export.backend import Backend, ProgramSettings, WrittenProgram
@@ -62,6 +63,7 @@ def _describe(
         f"backend:{backend.name}",
         *(f"cache:{block.mixer.cache.kind}" for block in spec.blocks if block.mixer.cache),
         f"tokenizer:{checkpoint.text.tokenizer}",
+        *text_features(checkpoint.text),
         *(f"encoding:{format.codec.name}" for format in plan.values()),
     }
     matrices = []

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nibblelm.artifact.manifest import Manifest
+from nibblelm.artifact.manifest import Manifest, with_template
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.options import Options, check_integer
@@ -134,7 +134,7 @@ class Model:
         return self._responder.prompts.encode(prompt, template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds to a text, which may be part of a character. A control token: b""."""
+        """What a token adds to a text, which may be part of a character. A hidden token: b""."""
         (token_id,) = self._responder.prompts.check_ids([token_id], reserve=0)
         return self._responder.tokenizer.token_bytes(token_id)
 
@@ -166,10 +166,9 @@ def load(
     """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))
-    manifest = artifact.manifest
-    if chat_template is not None:
-        manifest = replace(manifest, text=replace(manifest.text, chat_template=chat_template))
-    tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
+    text = with_template(artifact.manifest.text, chat_template)
+    manifest = replace(artifact.manifest, text=text)
+    tokenizer = open_tokenizer(text.tokenizer, artifact.read("tokenizer"), text.shown_ids)
     program = load_program(artifact, threads, kv_cache)
     capacity = choose_capacity(manifest, program, context, cache_size)
     drafter = None

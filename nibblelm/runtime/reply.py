@@ -50,6 +50,8 @@ class Reply:
             if stopped := token in request.stop_ids:
                 break
             self._position += 1
+            if answer := self._stops.push_token(token):
+                self._parts.append(Part(answer, is_reasoning=False))
             self._add(*self._splitter.push(self._detokenizer.push(token)))
             if stopped := self._stops.stopped:
                 break

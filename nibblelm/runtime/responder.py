@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nibblelm.artifact.manifest import Manifest
 from nibblelm.host import native_section
@@ -17,7 +21,7 @@ from nibblelm.runtime.reply import Reply
 from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.text.reasoning import OPEN, Phase, ReasoningSplitter
 from nibblelm.text.stops import StopFilter
-from nibblelm.text.tokenizer import Detokenizer, Tokenizer
+from nibblelm.text.tokenizer import Detokenizer, Tokenizer, reply_bytes
 
 if TYPE_CHECKING:
     from nibblelm.text.constraints.masks import ConstraintCompiler
@@ -58,15 +62,20 @@ class Responder:
             constraint = self.constraints().compile(settings, phase, starts_text, salt)
             phase = constraint.phase
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
+        text, stops = self.manifest.text, settings.stop_strings
+        if not (settings.ignore_eos or constraint):  # a constraint says itself where a reply ends
+            stops += text.stop_strings
+        hidden = self._hidden_tokens() if stops else {}
+        suppress = partial(_suppress, list(text.suppressed_ids)) if text.suppressed_ids else None
 
         def reply(number: int) -> Reply:
             seed = None if settings.seed is None else settings.seed + number
-            mask = constraint.masker(len(ids)) if constraint else None
+            mask = constraint.masker(len(ids)) if constraint else suppress
             request = Generation(
                 ids,
                 Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
                 max_length=min(len(ids) + limit, self.context),
-                stop_ids=frozenset(() if settings.ignore_eos else self.manifest.text.stop_ids),
+                stop_ids=frozenset(() if settings.ignore_eos else text.stop_ids),
             )
             request.cache_scope = cache_scope
             return Reply(
@@ -74,10 +83,14 @@ class Responder:
                 request,
                 Detokenizer(self.tokenizer, starts_text),
                 ReasoningSplitter(phase),
-                StopFilter(settings.stop_strings),
+                StopFilter(stops, hidden),
             )
 
         return [reply(number) for number in range(count)]
+
+    def _hidden_tokens(self) -> dict[str, int]:
+        controls = self.tokenizer.control_ids.items()
+        return {it: token for it, token in controls if not reply_bytes(self.tokenizer, token)}
 
     def _opens_thought(self, ids: list[int]) -> bool:
         """Some templates write the opening tag themselves, and a line break after it."""
@@ -93,3 +106,7 @@ class Responder:
             vocab_size, stop_ids = self.manifest.vocab_size, self.manifest.text.stop_ids
             self._compiler[:] = [ConstraintCompiler(self.tokenizer, vocab_size, stop_ids)]
         return self._compiler[0]
+
+
+def _suppress(ids: list[int], logits: NDArray[np.float32], tokens: list[int]) -> None:
+    logits[ids] = -np.inf

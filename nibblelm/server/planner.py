@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from nibblelm.artifact.manifest import template_source
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.options import CONSTRAINTS
 from nibblelm.runtime.engine.prefix_cache import CacheScope
@@ -175,7 +176,7 @@ class Planner:
 
     @cached_property
     def _template_takes_tools(self) -> bool:
-        if CALL_OPEN not in (self._model.manifest.text.chat_template or ""):
+        if CALL_OPEN not in (template_source(self._model.manifest.text, with_tools=True) or ""):
             return False
         function = schemas.Function("f", "", {"type": "object", "properties": {}})
         with_tools = self._template_args | {"tools": [template_tool(schemas.Tool(function))]}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nibblelm.artifact.manifest import TextConfig
+from nibblelm.artifact.manifest import TextConfig, template_source
 from nibblelm.errors import NibbleError, PromptTooLongError
 from nibblelm.host import native_section
 from nibblelm.options import is_whole
+from nibblelm.text.messages import ROLES
 from nibblelm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 # Tokenizing holds the GIL, and hundreds of bytes a token. So a text that may well be too long is
 # counted a piece at a time. A cut adds fewer tokens than the allowance.
 _USUAL_CHARACTERS_PER_TOKEN, _PIECE_CHARACTERS, _CUT_ALLOWANCE = 4, 2048, 8
-_ROLES = ("system", "user", "assistant", "tool")
 
 
 def is_chat(prompt: Prompt) -> bool:
@@ -38,6 +37,7 @@ class PromptEncoder:
         self._config = config
         self._vocab_size = vocab_size
         self._context = context
+        self._templates: dict[bool, ChatTemplate] = {}  # for chats without tools, and with them
 
     def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
         """Ids that are in the vocabulary and leave room in the context for a reply.
@@ -62,6 +62,10 @@ class PromptEncoder:
         _check_text(text, "The prompt")
         tokenizer = self._tokenizer
         return self._with_bos(tokenizer.encode_parts([text]) if literal else tokenizer.encode(text))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """The ids of a chat that is text already."""
+        return self._with_chat_bos(self._tokenizer.encode(text))
 
     def check_ids(self, ids: object, reserve: int) -> list[int]:
         if not isinstance(ids, Iterable) or isinstance(ids, bytes | Mapping):
@@ -89,9 +93,11 @@ class PromptEncoder:
             for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
                 if not isinstance(message, Mapping) or key not in message:
                     raise NibbleError(f"Message {number} has no {key!r}.")
-                _check_text(message[key], f"The {key} of message {number}")
+                is_parts = key == "content" and isinstance(message[key], list | tuple)
+                check = _check_parts if is_parts else _check_text
+                check(message[key], f"The {key} of message {number}")
             # A template would pass "User" on as it is, and the model knows no such speaker.
-            if (role := message["role"]) not in _ROLES and role.strip().lower() in _ROLES:
+            if (role := message["role"]) not in ROLES and role.strip().lower() in ROLES:
                 wanted = role.strip().lower()
                 raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
         if "messages" in arguments:
@@ -101,11 +107,12 @@ class PromptEncoder:
         for text in texts:
             _check_text(text, "A message's field or a template argument")
         with native_section():
-            return self._with_bos(self._template.encode(messages, arguments, self._check_size))
+            tools = {**self._config.template_args, **arguments}.get("tools")
+            template = self._template(with_tools=tools is not None)
+            return self._with_chat_bos(template.encode(messages, arguments, self._check_size))
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if self._config.chat_template is None:
+    def _template(self, with_tools: bool) -> ChatTemplate:
+        if template_source(self._config, with_tools) is None:
             raise NibbleError(
                 "This model has no chat template, so it cannot take messages. "
                 "Use its instruct version, give it a template (--chat-template), "
@@ -113,9 +120,12 @@ class PromptEncoder:
             )
         from nibblelm.text.template import ChatTemplate
 
-        return ChatTemplate(
-            self._config.chat_template, self._config.special_tokens, self._tokenizer
-        )
+        if with_tools not in self._templates:
+            self._templates[with_tools] = ChatTemplate(self._config, self._tokenizer, with_tools)
+        return self._templates[with_tools]
+
+    def _with_chat_bos(self, ids: list[int]) -> list[int]:
+        return ids if self._config.omits_chat_bos else self._with_bos(ids)
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         bos = self._config.bos_id
@@ -156,6 +166,16 @@ def _strings_in(value: object) -> Iterator[str]:
     elif isinstance(value, Mapping | list | tuple):
         for item in value.items() if isinstance(value, Mapping) else value:
             yield from _strings_in(item)
+
+
+def _check_parts(parts: Sequence[Any], what: str) -> None:
+    for part in parts:
+        if not isinstance(part, Mapping) or part.get("type") != "text" or "text" not in part:
+            raise NibbleError(
+                f"{what} must be a string, or a list of parts such as "
+                f"{{'type': 'text', 'text': 'Hi'}}, but it holds {reprlib.repr(part)}."
+            )
+        _check_text(part["text"], what)
 
 
 def _check_text(text: object, what: str) -> None:

@@ -49,7 +49,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if len(source) > MAX_SOURCE_CHARACTERS:
             raise TemplateError(f"it is over the limit of {MAX_SOURCE_CHARACTERS:,} characters")
         del self.globals["lipsum"]  # filler text of any length
-        self.filters = {name: _bounded(name, function) for name, function in self.filters.items()}
+        public = {name: it for name, it in self.filters.items() if not name.startswith("_")}
+        self.filters |= {name: _bounded(name, function) for name, function in public.items()}
         self.filters |= {"_checked": _checked, "_timed": _timed}
         self.finalize = _checked
         tree = _AddChecks().visit(self.parse(source))

@@ -1,99 +1,176 @@
 """Messages to token ids, through the model's own chat template."""
 
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
+from nibblelm.artifact.manifest import TextConfig, template_source
 from nibblelm.errors import NibbleError
 from nibblelm.host import blaming
-from nibblelm.text.sandbox import Sandbox, budget
-from nibblelm.text.tokenizer import Tokenizer
+from nibblelm.text.messages import SLOT, Message, MessageFitter, find_dropped
+from nibblelm.text.sandbox import budget
+from nibblelm.text.seals import SealingSandbox, Seals
+from nibblelm.text.tokenizer import REPLY_TAGS, Tokenizer
+
+_SAMPLE_CHATS = (
+    ("user", "assistant", "user"),
+    ("user",),
+    ("system", "user"),
+    ("developer", "user"),
+    ("user", "assistant", "tool"),
+)
 
 
 class ChatTemplate:
-    """Renders as transformers does, but only the template itself can write a control token."""
+    """Renders as transformers does, but only the template itself can write a turn marker."""
 
-    def __init__(self, source: str, special_tokens: dict[str, str], tokenizer: Tokenizer) -> None:
-        environment = Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    def __init__(self, config: TextConfig, tokenizer: Tokenizer, with_tools: bool = False) -> None:
+        source = template_source(config, with_tools) or ""
+        self._config, self._tokenizer = config, tokenizer
+        self._seals = seals = Seals(tokenizer)
+        self._fitter = MessageFitter(source, self._try_render)
+        environment = SealingSandbox(
+            seals, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = _to_json
-        names = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
+        environment.filters["tojson"] = self._to_json
         invalid = TemplateError, SyntaxError, RecursionError, ValueError
-        with blaming(partial(_fault, "is not valid Jinja"), *invalid):
+        with blaming(partial(self._fault, "is not valid Jinja"), *invalid):
+            names = {"raise_exception": _refuse, "strftime_now": _strftime_now} | {
+                name: seals.seal(token)
+                for name, token in config.special_tokens.items()
+                if name in source
+            }
             self._template = environment.compile_bounded(source, names)
-        self._tokenizer = tokenizer
-        # While the template runs, a quoted control token, or the start of one, is these digits
-        # and then its number.
-        self._mask = f"{int.from_bytes(os.urandom(16)):040}"
-        self._spellings = sorted(
-            {text[: end + 1] for text in tokenizer.control_ids for end in range(len(text))}
-        )
-        self._numbers = {text: number for number, text in enumerate(self._spellings)}
-        self._longest = max(map(len, self._spellings), default=0)
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any] | None = None
+        self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None
     ) -> str:
         """The transcript, up to where the assistant's reply begins."""
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        variables = {**defaults, **(arguments or {}), "messages": messages}
-        # A template is a program, and may fail in any way.
-        refusing = blaming(partial(_fault, "refused these messages"), Exception)
-        with refusing, budget(len(repr(variables))):
-            return self._template.render(variables)
+        with self._budget(messages, arguments):
+            sealed = self._render(list(map(self._fitter.fit, messages)), arguments)
+        return str(self._seals.reveal(sealed))
 
     def encode(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Sequence[Message],
         arguments: Mapping[str, Any] | None = None,
         check_size: Callable[[str], None] = lambda text: None,
     ) -> list[int]:
-        """The ids of the transcript, in which whatever messages and arguments quote stays text."""
-        text = self.render(self._hide(messages), self._hide(arguments))
-        check_size(self._reveal(text))
-        if self._mask not in text:
-            return self._tokenizer.encode(text)
-        parts = self._tokenizer.split(text)
-        return self._tokenizer.encode_parts(
-            [self._reveal(part) if isinstance(part, str) else part for part in parts]
-        )
+        """The ids of the transcript. A marker that messages or arguments spell stays text."""
+        with self._budget(messages, arguments):
+            fitted = list(map(self._fitter.fit, messages))
+            sealed = self._render(fitted, arguments)
+            check_size(text := self._seals.reveal(sealed))
+            dropped = find_dropped(fitted, sealed, partial(self._try_render, arguments=arguments))
+        if dropped is not None:
+            raise NibbleError(
+                f"The chat template would drop message {dropped}, whose role is "
+                f"{messages[dropped]['role']!r}, so the model would never see it. Put its text "
+                "in another message, or use another template (--chat-template)."
+            )
+        parts, quotes_marker = self._split(text, sealed, {it["role"] for it in fitted})
+        if not quotes_marker:
+            ids = self._tokenizer.encode(text)
+            # A normalizer can still make a marker of what only looks like one.
+            found = Counter(token for token in ids if token in self._reserved)
+            if found <= Counter(part for part in parts if isinstance(part, int)):
+                return ids
+        return self._tokenizer.encode_parts(parts, self._reserved)
 
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, str):
-            text = self._tokenizer.control_pattern.sub(lambda found: self._masked(found[0]), value)
-            return self._hide_open_end(text)
-        if isinstance(value, Mapping):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._hide(item) for item in value]
-        return value
+    @cached_property
+    def turn_markers(self) -> frozenset[str]:
+        """The added tokens that frame messages, unlike those that an instruction only mentions."""
+        pattern, samples = self._tokenizer.added_pattern, self._samples
+        mention = re.compile(rf"(?<=[\w,:] )(?:{pattern.pattern}[ .]*)+(?=[\w,.])")
+        frames, has_later_turns = [], _SAMPLE_CHATS[0] in samples
+        for opening, *between in samples.values():
+            # After its first line, an opening may hold a default system prompt. Its markers
+            # come again in later turns, where the template has those.
+            frames += [opening.lstrip().split("\n")[0] if has_later_turns else opening, *between]
+        return frozenset(pattern.findall(mention.sub("", SLOT.join(frames)))) - set(REPLY_TAGS)
 
-    def _hide_open_end(self, text: str) -> str:
-        """Hide the start of a control token that the next field, joined to this, could finish."""
-        end = len(text.rstrip())  # templates trim
-        for start in range(max(end - self._longest, 0), end):
-            if text[start:end] in self._numbers:
-                return text[:start] + self._masked(text[start:end]) + text[end:]
-        return text
+    @cached_property
+    def _reserved(self) -> frozenset[int]:
+        """The tokens that only the template may write."""
+        tokenizer, find = self._tokenizer, self._tokenizer.added_pattern.findall
+        sampled = {it for pieces in self._samples.values() for it in find(SLOT.join(pieces))}
+        # What no sample brings out may mark a turn of some other kind.
+        unexplained = set(find(SLOT.join(self._seals.literals))) - sampled - set(REPLY_TAGS)
+        # A fine-tune appends its own tokens, and was trained on messages that hold them.
+        own = {token for token in self._config.shown_ids if token >= tokenizer.first_appended_id}
+        markers = {tokenizer.added_ids[it] for it in self.turn_markers | unexplained}
+        return frozenset(set(tokenizer.control_ids.values()) - own | markers)
 
-    def _masked(self, spelling: str) -> str:
-        return f"{self._mask}{self._numbers[spelling]:010}"
+    @cached_property
+    def _samples(self) -> dict[tuple[str, ...], list[str]]:
+        """The text around the messages of each sample chat that the template takes."""
+        samples: dict[tuple[str, ...], list[str]] = {}
+        with self._budget():
+            for roles in _SAMPLE_CHATS:
+                chat = [self._fitter.fit({"role": role, "content": SLOT}) for role in roles]
+                pieces = self._seals.reveal(self._try_render(chat)).split(SLOT)
+                if len(pieces) > len(roles):
+                    samples[roles] = pieces
+        return samples
 
-    def _reveal(self, text: str) -> str:
-        return re.sub(self._mask + r"\d{10}", lambda found: self._unmasked(found[0]), text)
+    def _split(self, text: str, sealed: str, roles: set[str]) -> tuple[list[str | int], bool]:
+        """Cut at the tokens that count as such, and say whether another was left in the text."""
+        parts: list[str | int] = []
+        start, quotes_marker = 0, False
+        for found in self._tokenizer.added_pattern.finditer(text):
+            token = self._tokenizer.added_ids[found[0]]
+            if token not in self._reserved:
+                counts = found[0] in self._tokenizer.control_ids
+            else:
+                counts = self._seals.vouch_for(found[0], sealed[found.start()], roles)
+                quotes_marker |= not counts
+            if counts:
+                parts += [text[start : found.start()], token]
+                start = found.end()
+        return [*parts, text[start:]], quotes_marker
 
-    def _unmasked(self, masked: str) -> str:
-        number = int(masked.removeprefix(self._mask))  # which the template may have tampered with
-        return self._spellings[number] if number < len(self._spellings) else ""
+    def _budget(self, *inputs: object) -> AbstractContextManager[None]:
+        """One for a rendering and all of its trials."""
+        return budget(len(repr((inputs, self._config.template_args))))
+
+    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        variables = {**defaults, **self._config.template_args, **(arguments or {})}
+        # A template is a program, and may fail in any way.
+        with blaming(partial(self._fault, "refused these messages"), Exception):
+            return self._template.render(variables, messages=messages)
+
+    def _try_render(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None
+    ) -> str:
+        with suppress(NibbleError):
+            return self._render(messages, arguments)
+        return ""
+
+    def _fault(self, problem: str, cause: str) -> NibbleError:
+        return NibbleError(f"The chat template {problem}: {self._seals.reveal(cause)}")
+
+    def _to_json(
+        self,
+        value: object,
+        ensure_ascii: bool = False,
+        indent: int | str | None = None,
+        separators: tuple[str, str] | None = None,
+        sort_keys: bool = False,
+    ) -> str:
+        """Unlike Jinja's own filter, this leaves HTML characters and the order of keys alone."""
+        dump = partial(json.dumps, indent=indent, separators=separators, sort_keys=sort_keys)
+        text = dump(value, ensure_ascii=False)
+        return dump(json.loads(self._seals.reveal(text))) if ensure_ascii else text
 
 
 class _GenerationTag(Extension):
@@ -104,15 +181,6 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _fault(problem: str, cause: str) -> NibbleError:
-    return NibbleError(f"The chat template {problem}: {cause}")
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Unlike Jinja's own filter, this leaves HTML characters and the order of keys alone."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 def _refuse(message: str) -> NoReturn:

@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property, wraps
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     import tokenizers
 
 MAX_CONTROL_CHARACTERS = 256
+REPLY_TAGS = (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
 
 _PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare
 _SPACE = "\u2581"  # how SentencePiece writes a space
-_REPLY_TAGS = (OPEN, CLOSE, CALL_OPEN, CALL_CLOSE)
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes visible bytes as themselves, and the others as the characters from 256 on.
@@ -34,6 +34,16 @@ BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def is_ordinary(token: str) -> bool:
+    """Words alone, or punctuation alone, come up in any text, and so cannot mark a turn."""
+    return re.fullmatch(r"[\w\s]+|[\s!-/:-@\[-`{-~]+", token) is not None
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
 def _unreadable(cause: str) -> NibbleError:
@@ -57,6 +67,8 @@ class Tokenizer(ABC):
     """Adds no BOS or other token of its own."""
 
     control_ids: dict[str, int]  # by how each control token is spelt
+    added_ids: dict[str, int]  # those, and the other added tokens that could mark a turn
+    first_appended_id: int  # the tokens from here on were added after the vocabulary was learnt
     adds_first_space: bool  # whether encoding puts a space in front, which decoding must drop
 
     @abstractmethod
@@ -64,17 +76,20 @@ class Tokenizer(ABC):
         """Encode text, reading control tokens where it spells them."""
 
     @abstractmethod
-    def encode_parts(self, parts: list[str | int]) -> list[int]:
-        """Encode a mix of control ids and plain text, which stays text whatever it spells."""
+    def encode_parts(self, parts: list[str | int], markers: Collection[int] = ()) -> list[int]:
+        """Encode a mix of ids and text. The text yields no control token, and none of `markers`."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text: nothing, for a control token or an id with no piece."""
+        """What a token adds to a text: nothing, for a hidden control token or a spare id."""
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.control_ids, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        return _any_of(self.control_ids)
+
+    @cached_property
+    def added_pattern(self) -> re.Pattern[str]:
+        return _any_of(self.added_ids)
 
     def split(self, text: str) -> list[str | int]:
         """Cut text at its control tokens, which become ids."""
@@ -83,12 +98,19 @@ class Tokenizer(ABC):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, data: bytes, shown_ids: Collection[int]) -> None:
+        self._data, self._shown = data, frozenset(shown_ids)
         self._tokenizer = self._parse()
-        added = self._tokenizer.get_added_tokens_decoder()
+        self._added = added = self._tokenizer.get_added_tokens_decoder()
         self._controls = {index: token for index, token in added.items() if token.special}
         self.control_ids = {token.content: index for index, token in self._controls.items()}
+        self.added_ids = self.control_ids | {
+            token.content: index
+            for index, token in added.items()
+            if 0 < len(token.content) <= MAX_CONTROL_CHARACTERS and not is_ordinary(token.content)
+        }
+        self.first_appended_id = self._tokenizer.get_vocab_size(with_added_tokens=False)
+        self._literal_copies: dict[frozenset[int], _LiteralCopy] = {}
         # Decoders nest in many ways, so ask what this one does rather than what it is.
         self._is_byte_level = self._decode("a", "\u0120a") == "a a"
         self._has_byte_pieces = self._decode("<0x41>") == "A"
@@ -100,17 +122,18 @@ class HuggingFaceTokenizer(Tokenizer):
         return ids
 
     @_blaming_the_file
-    def encode_parts(self, parts: list[str | int]) -> list[int]:
-        tokenizer, stand_ins, real_ids = self._literal
-        text = "".join(part if isinstance(part, str) else stand_ins[part] for part in parts)
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
-        return [real_ids.get(token, token) for token in ids]
+    def encode_parts(self, parts: list[str | int], markers: Collection[int] = ()) -> list[int]:
+        reserved = frozenset((*self._controls, *markers))
+        if reserved not in self._literal_copies:
+            tokens = {index: self._added[index] for index in reserved}
+            self._literal_copies[reserved] = _LiteralCopy(self._parse(), tokens)
+        return self._literal_copies[reserved].encode(parts)
 
     @_blaming_the_file
     def token_bytes(self, token: int) -> bytes:
         piece = self._tokenizer.id_to_token(token)
         if piece is None or token in self._controls:
-            return b""
+            return self._controls[token].content.encode() if piece and token in self._shown else b""
         if self._is_byte_level:
             try:
                 return bytes(map(BYTE_OF.__getitem__, piece))
@@ -119,33 +142,6 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._has_byte_pieces and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         return self._decode("a", piece)[1:].encode()  # after a word, it keeps its leading space
-
-    @cached_property
-    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int, str], dict[int, int]]:
-        """A copy that knows control tokens only under names that no text can guess.
-
-        Encoding the parts one by one would not do: the spaces around a control token depend on it.
-        """
-        from tokenizers import AddedToken
-
-        tokenizer = self._parse()
-        tokenizer.encode_special_tokens = True
-        secret = os.urandom(16).hex()
-        stand_ins = {index: f"<{secret}:{index}>" for index in self._controls}
-        tokenizer.add_tokens(
-            [
-                AddedToken(
-                    stand_ins[index],
-                    lstrip=token.lstrip,
-                    rstrip=token.rstrip,
-                    normalized=token.normalized,
-                )
-                for index, token in self._controls.items()
-            ]
-        )
-        vocabulary = tokenizer.get_vocab()
-        real_ids = {vocabulary[name]: index for index, name in stand_ins.items()}
-        return tokenizer, stand_ins, real_ids
 
     def _parse(self) -> tokenizers.Tokenizer:
         import tokenizers
@@ -162,6 +158,51 @@ class HuggingFaceTokenizer(Tokenizer):
         return " ".join(pieces) if decoder is None else str(decoder.decode(list(pieces)))
 
 
+class _LiteralCopy:
+    """A tokenizer that knows some added tokens only under names that no text can guess.
+
+    Encoding the parts one by one would not do: the spaces around such a token depend on it.
+    """
+
+    def __init__(
+        self, tokenizer: tokenizers.Tokenizer, reserved: dict[int, tokenizers.AddedToken]
+    ) -> None:
+        from tokenizers import AddedToken
+
+        self._tokenizer, self._reserved = tokenizer, reserved
+        tokenizer.add_special_tokens([it.content for it in reserved.values() if not it.special])
+        tokenizer.encode_special_tokens = True
+        secret = os.urandom(16).hex()
+        self._names = {index: f"<{secret}:{index}>" for index in reserved}
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    self._names[index],
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized,
+                )
+                for index, token in reserved.items()
+            ]
+        )
+        vocabulary = tokenizer.get_vocab()
+        self._real_ids = {vocabulary[name]: index for index, name in self._names.items()}
+
+    def encode(self, parts: list[str | int]) -> list[int]:
+        text = "".join(part if isinstance(part, str) else self._names[part] for part in parts)
+        model, ids = self._tokenizer.model, []
+        for token in self._tokenizer.encode(text, add_special_tokens=False).ids:
+            if token in self._reserved and not self._is_unknown(token):  # it is a word, too
+                letters = model.id_to_token(token)
+                ids += [piece.id for letter in letters for piece in model.tokenize(letter)]
+            else:
+                ids.append(self._real_ids.get(token, token))
+        return ids
+
+    def _is_unknown(self, token: int) -> bool:
+        return [piece.id for piece in self._tokenizer.model.tokenize("\U0010ffff")] == [token]
+
+
 class SentencePieceTokenizer(Tokenizer):
     def __init__(self, data: bytes) -> None:
         from sentencepiece import SentencePieceProcessor
@@ -170,13 +211,14 @@ class SentencePieceTokenizer(Tokenizer):
         self._pieces = model.get_piece_size()
         self._controls = {model.unk_id(), *filter(model.is_control, range(self._pieces))}
         self.control_ids = {model.id_to_piece(index): index for index in self._controls}
+        self.added_ids, self.first_appended_id = self.control_ids, self._pieces
         self.adds_first_space = model.encode("a", out_type=str)[0].startswith(_SPACE)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_parts(self.split(text))
 
     @_blaming_the_file
-    def encode_parts(self, parts: list[str | int]) -> list[int]:
+    def encode_parts(self, parts: list[str | int], markers: Collection[int] = ()) -> list[int]:
         ids: list[int] = []
         for part in parts:
             ids += self._model.encode(part) if isinstance(part, str) else [part]
@@ -193,8 +235,9 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 @_blaming_the_file
-def open_tokenizer(kind: str, data: bytes) -> Tokenizer:
-    tokenizer = (HuggingFaceTokenizer if kind == "huggingface" else SentencePieceTokenizer)(data)
+def open_tokenizer(kind: str, data: bytes, shown_ids: Collection[int] = ()) -> Tokenizer:
+    is_json = kind == "huggingface"
+    tokenizer = HuggingFaceTokenizer(data, shown_ids) if is_json else SentencePieceTokenizer(data)
     if not all(0 < len(spelling) <= MAX_CONTROL_CHARACTERS for spelling in tokenizer.control_ids):
         raise ValueError(f"a control token is empty or over {MAX_CONTROL_CHARACTERS} characters")
     return tokenizer
@@ -202,7 +245,7 @@ def open_tokenizer(kind: str, data: bytes) -> Tokenizer:
 
 def reply_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     """Some models have control tokens for the tags, and a reply's reader must see them."""
-    tags = (tag.encode() for tag in _REPLY_TAGS if tokenizer.control_ids.get(tag) == token)
+    tags = (tag.encode() for tag in REPLY_TAGS if tokenizer.control_ids.get(tag) == token)
     return tokenizer.token_bytes(token) or next(tags, b"")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import NibbleError
+from nibblelm.text.messages import SLOT
 from nibblelm.text.template import ChatTemplate
 from nibblelm.text.tokenizer import Tokenizer
 
@@ -15,8 +16,6 @@ TURN_OPENERS = (
     *("<|user|>", "[INST]", "<\uff5cUser\uff5c>"),
 )
 MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|\[/?INST\]|<</?SYS>>|</s>|<\w+_of_turn>")
-
-_SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Turns:
     def end_of_turn(self, tokenizer: Tokenizer) -> str | None:
         """The marker that follows a reply, if the template writes one."""
         closing = self.next_user.before.lstrip() if self.next_user else ""
-        found = tokenizer.control_pattern.match(closing) or MARKER.match(closing)
+        found = tokenizer.added_pattern.match(closing) or MARKER.match(closing)
         return found[0] if found else None
 
     def markers(self, tokenizer: Tokenizer) -> list[str]:
@@ -51,8 +50,10 @@ def turns_of(config: TextConfig, tokenizer: Tokenizer) -> Turns | None:
     def around(*roles: str) -> list[str]:
         """The text around these messages. There is none if the template refuses or drops one."""
         with suppress(NibbleError):
-            template = ChatTemplate(config.chat_template or "", config.special_tokens, tokenizer)
-            pieces = template.render([{"role": r, "content": _SLOT} for r in roles]).split(_SLOT)
+            template = ChatTemplate(
+                config, tokenizer, config.template_args.get("tools") is not None
+            )
+            pieces = template.render([{"role": r, "content": SLOT} for r in roles]).split(SLOT)
             if len(pieces) == len(roles) + 1:
                 return pieces
         return []

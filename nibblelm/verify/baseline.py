@@ -24,6 +24,10 @@ ANSWER_TOKENS = 24
 # How far the KL may rise. Calibration samples other text on another CPU, so its files vary more.
 TOLERANCE, CALIBRATED_TOLERANCE, KL_SLACK = 0.15, 0.25, 0.001
 LOSS_NOISE = 0.002  # nats, between the float model on two machines
+_FURTHER_TEXT_KEYS = (
+    *("tool_template", "template_args", "omits_chat_bos"),
+    *("stop_strings", "suppressed_ids", "shown_ids"),
+)
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -70,6 +74,7 @@ def measure(
         "special_tokens": text.special_tokens,
         "sampling": text.sampling,
         "chat_template": text.chat_template and text.chat_template.split("\n"),
+        **{key: getattr(text, key) for key in _FURTHER_TEXT_KEYS},
     }
     prompts = {probe.name: probe.tokens[: probe.prompt_tokens] for probe in probes[:3]}
     with suppress(NibbleError):  # a model without a template continues the probes instead

@@ -60,6 +60,8 @@ class _Markers:
         own = turns.markers(tokenizer) if turns else []
         spellings = {*own, *TURN_OPENERS} - {OPEN, CLOSE}
         self._tokens = {marker_id(text, tokenizer): text for text in spellings}
+        shown = model.manifest.text.shown_ids
+        self._own = {text for text, token in tokenizer.control_ids.items() if token in shown}
         # Some templates mark a turn with a plain line, such as "### Instruction:".
         around = (
             turns.first_user.after + (turns.next_user or turns.first_user).before if turns else ""
@@ -69,7 +71,7 @@ class _Markers:
 
     def find(self, reply: Completion) -> str | None:
         found = [self._tokens[token] for token in reply.token_ids if token in self._tokens]
-        found += MARKER.findall(reply.text)
+        found += [text for text in MARKER.findall(reply.text) if text not in self._own]
         later_lines = reply.text.splitlines()[1:]
         found += [start for start in self._lines for it in later_lines if it.startswith(start)]
         return found[0] if found else None

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -16,6 +15,7 @@ from nibblelm.artifact.manifest import (
     ProgramInfo,
     StoredMatrix,
 )
+from nibblelm.checkpoints.chat_settings import TextOverrides, settle_chat
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
@@ -104,9 +104,7 @@ def load_eager(
     """As `nibblelm.load`, for a model that is not exported. It runs unquantized, on `device`."""
     place = choose_device(device)
     source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
-    checkpoint = open_checkpoint(source)
-    if chat_template is not None:
-        checkpoint = replace(checkpoint, text=replace(checkpoint.text, chat_template=chat_template))
+    checkpoint = settle_chat(open_checkpoint(source), TextOverrides(chat_template))
     return eager_model(checkpoint, place, threads, context, cache_size)
 
 
@@ -118,7 +116,8 @@ def eager_model(
     cache_size: float | None = None,
 ) -> Model:
     threads = choose_threads(threads)
-    tokenizer = open_tokenizer(checkpoint.text.tokenizer, checkpoint.tokenizer_file)
+    text = checkpoint.text
+    tokenizer = open_tokenizer(text.tokenizer, checkpoint.tokenizer_file, text.shown_ids)
     with memory_of(place, "the model in fp32. Export it, and run the file"):
         weights = InMemoryWeights(checkpoint, place)
     program, manifest = EagerProgram(weights, threads), _describe(checkpoint, weights.sha256)

@@ -68,7 +68,8 @@ class Replayer:
         self, artifact: Artifact, context: int, threads: int, kv_cache: str | None
     ) -> None:
         manifest = artifact.manifest
-        self._tokenizer = open_tokenizer(manifest.text.tokenizer, artifact.read("tokenizer"))
+        text = manifest.text
+        self._tokenizer = open_tokenizer(text.tokenizer, artifact.read("tokenizer"), text.shown_ids)
         self._program = _WatchedProgram(load_program(artifact, threads, kv_cache, verify=False))
         self.model = Model(manifest, self._program, self._tokenizer, threads, context)
 

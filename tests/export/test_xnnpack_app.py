@@ -15,11 +15,11 @@ import nibblelm
 from ci.exports import SMOL, exported
 from nibblelm.artifact.manifest import TextConfig
 from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.sentencepiece_json import as_tokenizer_json
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.export.probes import QUESTION, TEXTS
 from nibblelm.export.xnnpack import app_tokenizer
 from nibblelm.export.xnnpack.app import app_files
-from nibblelm.export.xnnpack.sentencepiece_json import as_tokenizer_json
 from tests.stock_runner import run_stock
 from tests.tiny import CHATML, make_llama2c_checkpoint
 

@@ -10,6 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 import nibblelm
 from nibblelm.artifact.archive import MEMBER_FOLDER
+from nibblelm.artifact.manifest import TextConfig
 from nibblelm.text import sandbox
 from nibblelm.text.template import ChatTemplate
 from nibblelm.text.tokenizer import open_tokenizer
@@ -36,7 +37,7 @@ def with_all(parts, field, value):
 
 def render(source, messages=()):
     tokenizer = open_tokenizer("huggingface", fixture("fused").tokenizer)
-    return ChatTemplate(source, {}, tokenizer).render(messages)
+    return ChatTemplate(TextConfig("huggingface", None, (), source), tokenizer).render(messages)
 
 
 @pytest.mark.parametrize("name", ["fused", "xnnpack"])

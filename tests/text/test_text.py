@@ -141,7 +141,7 @@ def test_template_arguments_and_tool_calls_reach_the_template_as_text():
     template = "{{ tools[0].name }} {{ messages[0].tool_calls | tojson }} {{ messages[0].content }}"
     call = {"role": "assistant", "content": None, "tool_calls": [{"name": "<s>"}]}
     ids = encoder(byte_level(), template).encode([call], {"tools": [{"name": "</s>"}]})
-    assert streamed(ours(byte_level()), ids) == '</s> [{"name": "<s>"}] None'
+    assert streamed(ours(byte_level()), ids) == '</s> [{"name": "<s>"}] '
 
 
 @pytest.mark.parametrize(

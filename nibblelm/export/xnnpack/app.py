@@ -60,7 +60,7 @@ def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) ->
         turns_without_thinking = app.turns(model_unthinking)
 
     question = _first_prompt(model_turns)
-    ids = encoder(config).encode_text(question)
+    ids = (encoder(config).encode_rendered if turns else encoder(config).encode_text)(question)
     num_bos = len(ids) - len(tokenizer.encode(question))
     golden = GoldenPrompt(_first_prompt(turns), num_bos, ids)
 
@@ -84,7 +84,10 @@ def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) ->
         max_context=context,
         num_bos=num_bos,
         stop_ids=config.stop_ids,
-        stop_strings=[text for token in config.stop_ids if (text := spelling(token, tokenizer))],
+        stop_strings=[
+            *(text for token in config.stop_ids if (text := spelling(token, tokenizer))),
+            *config.stop_strings,
+        ],
         unicode_form=app.unicode_form,
         turns=turns,
         turns_without_thinking=turns_without_thinking,
@@ -97,8 +100,7 @@ def app_files(output: Path, checkpoint: Checkpoint, context: int, warn: Warn) ->
 
 
 def _without_thinking(config: TextConfig) -> TextConfig:
-    switches = "".join(f"{{% set {name} = {value} %}}" for name, value in _NO_THINKING.items())
-    return replace(config, chat_template=config.chat_template and switches + config.chat_template)
+    return replace(config, template_args=config.template_args | _NO_THINKING)
 
 
 def _first_prompt(turns: Turns | None) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal, get_args
 
 from nibblelm.artifact.manifest import TextConfig
-from nibblelm.export.xnnpack.sentencepiece_json import SPACE, Json, as_tokenizer_json, replacement
+from nibblelm.checkpoints.sentencepiece_json import SPACE, Json, as_tokenizer_json, replacement
 from nibblelm.text.tokenizer import Tokenizer
 from nibblelm.text.turns import Markers, Turns
 
