@@ -47,12 +47,14 @@ def stock_tokenizer(app, folder):
     return tokenizer
 
 
-def model_with(tokenizer, template, bos_id=None):
+def model_with(tokenizer, template, bos_id=None, **text):
     """As much of a checkpoint as the app's files need. `tokenizer` is JSON or SentencePiece's."""
     is_json = isinstance(tokenizer, dict)
     return SimpleNamespace(
         spec=SimpleNamespace(vocab_size=1000),
-        text=TextConfig("huggingface" if is_json else "sentencepiece", bos_id, (2,), template),
+        text=TextConfig(
+            "huggingface" if is_json else "sentencepiece", bos_id, (2,), template, **text
+        ),
         tokenizer_file=json.dumps(tokenizer).encode() if is_json else tokenizer,
     )
 
@@ -215,6 +217,16 @@ def test_an_app_gets_the_markers_without_thinking(byte_level, tmp_path):
         after = app["turns"][turn]["after"]
         assert app["turns_without_thinking"][turn]["after"] == after + "<think></think>"
     assert warnings == []
+
+
+def test_the_models_text_settings_reach_the_app(byte_level, tmp_path):
+    template = CHATML + "{% if enable_thinking is false %}<think></think>{% endif %}"
+    settings = {"template_args": {"enable_thinking": False}, "stop_strings": ("User:",)}
+    model = model_with(byte_level, template, bos_id=0, omits_chat_bos=True, **settings)
+    app, warnings = described(model, tmp_path)
+    assert app["turns"]["first_user"]["after"].endswith("<think></think>")
+    assert app["stop_strings"] == ["<|im_end|>", "User:"]
+    assert (app["num_bos"], app["turns_without_thinking"], warnings) == (0, None, [])
 
 
 def differing(app, step):
