@@ -1,4 +1,4 @@
-"""A SentencePiece BPE model as a tokenizer.json, the only kind whose markers ExecuTorch reads."""
+"""A SentencePiece BPE model as a tokenizer.json, which can take added tokens and suits any app."""
 
 from collections.abc import Mapping
 from typing import Any

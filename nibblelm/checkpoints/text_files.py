@@ -116,7 +116,10 @@ def _with_tokenizer(
         content, has_bos = None if vocabulary.respace(tokenizer, config, note) else content, None
     else:
         data, pieces = _open_sentencepiece(path, vocab_size)
-        implied, has_bos = _sentencepiece_markers(pieces), config.fields.add_bos_token is not False
+        implied = _sentencepiece_markers(pieces) | {
+            "unk_token": pieces.id_to_piece(pieces.unk_id())
+        }
+        has_bos = config.fields.add_bos_token is not False
         if (converted := vocabulary.from_sentencepiece(pieces, config, note)) is None:
             return _with_unigram(text, path, pieces, config, note), data
         tokenizer = converted

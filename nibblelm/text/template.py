@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -126,12 +126,13 @@ class ChatTemplate:
         """Cut at the tokens that count as such, and say whether another was left in the text."""
         parts: list[str | int] = []
         start, quotes_marker = 0, False
+        is_own = cache(partial(self._seals.vouch_for, roles=roles))
         for found in self._tokenizer.added_pattern.finditer(text):
             token = self._tokenizer.added_ids[found[0]]
             if token not in self._reserved:
                 counts = found[0] in self._tokenizer.control_ids
             else:
-                counts = self._seals.vouch_for(found[0], sealed[found.start()], roles)
+                counts = is_own(found[0], sealed[found.start()])
                 quotes_marker |= not counts
             if counts:
                 parts += [text[start : found.start()], token]
