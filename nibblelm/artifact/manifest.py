@@ -79,6 +79,7 @@ class StoredMatrix:
     group_size: Count | None  # None for floats
     asked_group_size: Count | None  # set only where the recipe's size did not fit
     bytes: Count
+    kept: bool = False  # the checkpoint was already quantized, and these are its codes
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from nibblelm.artifact.manifest import Manifest
 def rebuild_command(manifest: Manifest, output: str) -> str:
     origin = manifest.calibration.text if manifest.calibration else "off"
     model = manifest.source.model or manifest.model
+    is_own = manifest.recipe.get("from_checkpoint")
     flags = {
         "--revision": manifest.source.commit,
         "--name": None if model == manifest.model else manifest.model,
         "--lora": manifest.adapter,
-        "--quantize": quantize_flag(manifest.recipe),
+        "--quantize": None if is_own else quantize_flag(manifest.recipe),
         "--dtype": manifest.recipe.get("dtype"),
         "--max-size": manifest.recipe.get("max_size_mb"),
         "--calibrate": {"sampled": "auto", "file": "FILE"}.get(origin, "off"),

@@ -1,6 +1,6 @@
 """Any supported checkpoint, as one spec and checked weights that load a block at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -13,6 +13,7 @@ from torch import Tensor
 from nibblelm.artifact.manifest import FORMAT_VERSION, Manifest, Source, TextConfig
 from nibblelm.checkpoints.foreign_formats import QUANTIZED_PARTS, already_quantized
 from nibblelm.errors import NibbleError
+from nibblelm.models.grid import GridMatrix, stack
 from nibblelm.models.layout import Layout
 from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import Block, ModelSpec
@@ -27,6 +28,8 @@ Shape = tuple[int, ...]
 class StoredTensors:
     shapes: dict[str, Shape]
     read: Callable[[str], Tensor]  # into memory that is freed with the tensor
+    # The codes and scales of those that are quantized, which `read` gives as floats.
+    quantized: Mapping[str, Callable[[], GridMatrix]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +82,25 @@ class Checkpoint:
     def table_basis(self) -> None:
         return None
 
+    def matrix(self, name: str) -> Tensor:
+        """By its name in the manifest."""
+        parts = [order(self._read(part)) for part, order in self._parts[name].items()]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.tensors.quantized)
+
+    def has_quantized_part(self, name: str) -> bool:
+        return any(part in self.tensors.quantized for part in self._parts[name])
+
+    def grid_matrix(self, name: str) -> GridMatrix | None:
+        """The matrix as codes and scales, if all of it is stored so."""
+        parts, quantized = self._parts[name], self.tensors.quantized
+        if not all(part in quantized for part in parts):
+            return None
+        return stack([quantized[part]().map_rows(order) for part, order in parts.items()])
+
     def describe(self, context: int, **program: Any) -> Manifest:
         """The manifest of a program made from it, given the keys that depend on that program."""
         spec = self.spec
@@ -105,11 +127,32 @@ class Checkpoint:
         _check_shapes(self)
         return _settle_tying(self)
 
+    @cached_property
+    def _parts(self) -> dict[str, dict[str, Callable[[Tensor], Tensor]]]:
+        """The tensors that each matrix is stacked from, with what puts their rows in our order."""
+        layout = self.layout
+
+        def order(mixer: Mixer, part: str) -> Callable[[Tensor], Tensor]:
+            return lambda rows: layout.reorder(rows, mixer, part)
+
+        return {
+            "embedding": {f"{layout.embedding}.weight": lambda rows: rows},
+            "head": {f"{layout.head}.weight": lambda rows: rows},
+        } | {
+            block.name_of(name): {
+                f"{layout.module(block, it)}.weight": order(block.mixer, it) for it in linear.parts
+            }
+            for block in self.spec.blocks
+            for name, linear in block.mixer.linears(self.spec.dim).items()
+        }
+
     def _gain(self, module: str) -> Tensor:
         return self._read(f"{module}.weight").float()
 
     def _read(self, name: str) -> Tensor:
         tensor = self.tensors.read(name)
+        if tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1:
+            raise already_quantized(f"{name} of {self.name} is {tensor.dtype}")
         if tensor.dtype not in FLOAT_TYPES:
             raise NibbleError(
                 f"{name} of {self.name} is {tensor.dtype}. Export needs fp32, fp16 or bf16 weights."

@@ -59,7 +59,8 @@ def parse_config(fields: dict[str, Any], where: str) -> Config:
         field = "quantization" if fields.get("quantization") else "quantization_config"
         method = fields[field].get("quant_method") if isinstance(fields[field], dict) else None
         by = method or ("MLX" if field == "quantization" else "another tool")
-        raise already_quantized(f"{where} sets {field} ({by})")
+        if by != "torchao":  # whose tensors each say how they are quantized
+            raise already_quantized(f"{where} sets {field} ({by})")
     return convert_config(fields, _family(fields), where)
 
 

@@ -9,7 +9,10 @@ from nibblelm.checkpoints.source import holds_weights, weight_files
 from nibblelm.errors import NibbleError
 
 # What MLX, GPTQ, AWQ, bitsandbytes and others store beside their packed weights.
-QUANTIZED_PARTS = (".scales", ".qweight", ".absmax", ".SCB", ".weight_scale", ".weight_scale_inv")
+QUANTIZED_PARTS = (
+    *(".scales", ".qweight", ".absmax", ".SCB"),
+    *(".weight_packed", ".weight_scale", ".weight_scale_inv"),
+)
 REMEDY = "Name the float model that it was made from, by its Hugging Face id or folder."
 
 _SYSTEM_FAILURES = (errno.ENOMEM, errno.EACCES, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ENODEV)
@@ -44,8 +47,9 @@ def exported_already(name: Path | str) -> NibbleError:
 
 def already_quantized(evidence: str) -> NibbleError:
     return NibbleError(
-        f"{evidence}, so the model is already quantized, and nibblelm needs fp32, fp16 or bf16 "
-        f"weights. {REMEDY}"
+        f"{evidence}, so the model is already quantized in a way that nibblelm cannot keep: export "
+        "the float model that it was made from, or one that torchao has quantized to symmetric "
+        "int4 or int8."
     )
 
 

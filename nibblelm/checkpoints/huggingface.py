@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nibblelm.checkpoints import torchao_weights
 from nibblelm.checkpoints.checkpoint import Shape, StoredTensors
 from nibblelm.checkpoints.download import ModelFiles
 from nibblelm.checkpoints.foreign_formats import unreadable
@@ -34,8 +36,10 @@ def open_weights(paths: list[Path]) -> StoredTensors:
 def open_safetensors(paths: list[Path]) -> StoredTensors:
     shapes: dict[str, Shape] = {}
     homes: dict[str, Path] = {}
+    metadata: dict[str, str] = {}
     for path in paths:
         with _open(path) as shard:
+            metadata |= shard.metadata() or {}
             for name in shard.offset_keys():
                 shapes[name] = tuple(shard.get_slice(name).get_shape())
                 homes[name] = path
@@ -45,24 +49,30 @@ def open_safetensors(paths: list[Path]) -> StoredTensors:
             tensor: Tensor = shard.get_tensor(name)
         return tensor
 
-    return StoredTensors(shapes, read)
+    return torchao_weights.from_flattened(StoredTensors(shapes, read), metadata)
 
 
 def _open_pickles(paths: list[Path]) -> StoredTensors:
     shapes: dict[str, Shape] = {}
     homes: dict[str, Path] = {}
+    subclasses = []
     for path in paths:
         if not isinstance(state := load_pickle(path), dict):
             raise NibbleError(f"{path} is not a state dict, which has tensors by their names.")
         for name, tensor in state.items():
             if isinstance(name, str) and isinstance(tensor, Tensor):
                 shapes[name], homes[name] = tuple(tensor.shape), path
+                subclasses += [name] if torchao_weights.is_subclass(tensor) else []
 
     def read(name: str) -> Tensor:
         mapped: Tensor = load_pickle(homes[name])[name]
         return mapped.detach().clone(memory_format=torch.contiguous_format)
 
-    return StoredTensors(shapes, read)
+    def unpack(name: str) -> torchao_weights.Unpacked:
+        return torchao_weights.unpack_tensor(name, load_pickle(homes[name])[name])
+
+    unpackers = {name: partial(unpack, name) for name in subclasses}
+    return torchao_weights.with_quantized(StoredTensors(shapes, read), unpackers)
 
 
 def _shards(files: ModelFiles) -> list[Path]:

@@ -4,11 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
+
 from nibblelm.artifact.manifest import Source
 from nibblelm.checkpoints import download, huggingface, meta
 from nibblelm.checkpoints.checkpoint import Checkpoint, StoredTensors
 from nibblelm.checkpoints.config import read_config
 from nibblelm.checkpoints.foreign_formats import exported_already, refuse_other_formats
+from nibblelm.checkpoints.live_model import LiveModel
 from nibblelm.checkpoints.lora import Adapter, TunedFiles
 from nibblelm.checkpoints.model_card import read_license
 from nibblelm.checkpoints.params import Params, parse_params
@@ -66,6 +69,14 @@ def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
         return _with_source(checkpoint, files)
 
 
+def open_live_model(
+    model: Module, tokenizer: object, folder: Path, source: ModelSource
+) -> Checkpoint:
+    """A model in memory. `folder` is made for its small files, and `source` has any flags."""
+    files = LiveModel(model, tokenizer, folder)
+    return files.annotate(_open_huggingface(files, source))
+
+
 def _open_path(path: Path, source: ModelSource) -> Checkpoint:
     source.refuse_revision(path)
     refuse_other_formats(path)
@@ -99,7 +110,7 @@ def _open_huggingface(files: download.ModelFiles, source: ModelSource) -> Checkp
     vocab_size = adapter.vocab_size(layout, spec.vocab_size) if adapter else spec.vocab_size
     text, tokenizer, remarks = read_huggingface_text(text_files, source.tokenizer_path, vocab_size)
     notes += remarks
-    stored = huggingface.open_tensors(files)
+    stored = files.tensors() if isinstance(files, LiveModel) else huggingface.open_tensors(files)
     if "norm.weight" in stored.shapes and files.find("modules.json"):
         raise NibbleError(
             f"{files.name} has the modules.json of sentence-transformers, so it is an embedding "

@@ -13,6 +13,7 @@ from nibblelm.checkpoints.config import convert
 from nibblelm.checkpoints.download import ModelFiles
 from nibblelm.checkpoints.huggingface import open_weights
 from nibblelm.checkpoints.tensor_names import own_name
+from nibblelm.checkpoints.torchao_weights import moved_by_adapter
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json
 from nibblelm.models.layout import Layout
@@ -75,6 +76,8 @@ class Adapter:
         merged = replace(
             base, spec=spec, tensors=tensors, adapter=self.files.name, base_dtype=base.dtype
         )
+        if base.is_quantized:
+            merged = replace(merged, notes=(*base.notes, moved_by_adapter(base.name)))
         return merged.read_from(*self.files.found)
 
 

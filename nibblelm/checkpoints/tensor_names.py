@@ -1,7 +1,6 @@
 """The names that training tools leave on a transformers model's tensors, put back as its own."""
 
 import re
-from dataclasses import replace
 
 from nibblelm.checkpoints.checkpoint import StoredTensors
 from nibblelm.errors import NibbleError
@@ -36,4 +35,6 @@ def under_own_names(tensors: StoredTensors, layout: Layout, tied: bool) -> Store
     if tied and table not in stored_as and head in stored_as:  # safetensors keeps either one
         stored_as[table] = stored_as.pop(head)
     shapes = {name: tensors.shapes[stored] for name, stored in stored_as.items()}
-    return replace(tensors, shapes=shapes, read=lambda name: tensors.read(stored_as[name]))
+    grids = tensors.quantized
+    quantized = {name: grids[stored] for name, stored in stored_as.items() if stored in grids}
+    return StoredTensors(shapes, lambda name: tensors.read(stored_as[name]), quantized)

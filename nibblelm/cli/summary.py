@@ -63,6 +63,14 @@ def summary(path: Path, manifest: Manifest) -> Iterator[tuple[str, str]]:
 
 def rounding(manifest: Manifest) -> str:
     calibration = manifest.calibration
+    if kept := sum(matrix.kept for matrix in manifest.matrices):
+        rounded = sum(matrix.group_size is not None for matrix in manifest.matrices) - kept
+        if not rounded:
+            return "none; the checkpoint's own quantized weights were kept"
+        return (
+            f"the checkpoint's own quantized weights were kept in {kept} of {kept + rounded} "
+            "matrices; the rest to the nearest value"
+        )
     if calibration is None:
         return "to the nearest value, uncalibrated"
     origin = "that the model sampled" if calibration.text == "sampled" else "from a file"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from torch.nn import Module
 
 from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER
 from nibblelm.artifact.archive import append_members
@@ -17,7 +18,7 @@ from nibblelm.artifact.manifest import Manifest
 from nibblelm.checkpoints.chat_settings import TextOverrides, settle_chat
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.checkpoints.download import printable
-from nibblelm.checkpoints.loader import open_checkpoint
+from nibblelm.checkpoints.loader import open_checkpoint, open_live_model
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export.acceptance import check_in_new_process, record_acceptance
@@ -41,9 +42,10 @@ BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
 
 
 def export_model(
-    model: str | os.PathLike[str] | ModelSource,
+    model: str | os.PathLike[str] | ModelSource | Module,
     output: str | os.PathLike[str],
     *,
+    tokenizer: object = None,
     name: str | None = None,
     lora: str | os.PathLike[str] | None = None,
     quantize: str | dict[str, Any] | Path | None = None,
@@ -65,9 +67,10 @@ def export_model(
     """Quantize `model` and write it to `output`, which changes only if all goes well.
 
     The arguments are the `export` command's flags. `warn` hears of what will not stop the export.
+    A transformers, PEFT or torchao model in memory needs its `tokenizer`, and is left unchanged.
     """
     output = Path(output)
-    source = model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
+    source = _source_of(model, tokenizer)
     source = source if lora is None else replace(source, lora=Path(lora))
     recipe = parse_recipe(quantize, dtype, max_size, device)
     overrides = TextOverrides(chat_template, template_args, stop_tokens)
@@ -90,7 +93,11 @@ def export_model(
         ExitStack() as side_drafts,
         work_folder(beside=output) as folder,
     ):
-        checkpoint = settle_chat(open_checkpoint(source), overrides)
+        if isinstance(model, Module):
+            checkpoint = open_live_model(model, tokenizer, folder / "model", source)
+        else:
+            checkpoint = open_checkpoint(source)
+        checkpoint = settle_chat(checkpoint, overrides)
         for note in checkpoint.notes:
             warn(note)
         checkpoint = replace(checkpoint, name=name or checkpoint.name)
@@ -114,6 +121,8 @@ def export_model(
             progress,
             calibrate_on,
         )
+        for note in quantized.notes:
+            warn(note)
         if quantized.calibration is None and device not in (None, "cpu", "fast"):
             warn(f"--device {device} had no effect, since this export is not calibrated.")
         longest = context if target.fixed_context else checkpoint.spec.context
@@ -132,6 +141,21 @@ def export_model(
                 if flaws := check_in_new_process(draft, max_kl):
                     warn(f"{FLAWED_CHECKPOINT}\n{explain(flaws)}")
     return manifest
+
+
+def _source_of(model: object, tokenizer: object) -> ModelSource:
+    if isinstance(model, Module):
+        return ModelSource()
+    if not isinstance(model, ModelSource | str | os.PathLike):
+        raise NibbleError(
+            f"A {type(model).__name__} cannot be exported. Give a model, its folder or its id."
+        )
+    if tokenizer is not None:
+        raise NibbleError(
+            "`tokenizer` goes only with a model in memory. For a saved one, pass "
+            "ModelSource(model, tokenizer_path=...)."
+        )
+    return model if isinstance(model, ModelSource) else ModelSource(os.fspath(model))
 
 
 def _choose_backend(name: str | None, output: Path) -> Backend:

@@ -12,13 +12,14 @@ from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
 from nibblelm.export.calibration_text import read_tokens, sample_tokens
 from nibblelm.export.fused import FUSED
-from nibblelm.export.size_budget import spare_bytes
+from nibblelm.export.size_budget import file_bytes, spare_bytes
+from nibblelm.export.trained_grids import KeptWeights, TrainedGrids
 from nibblelm.export.writing import QuantizedModel, write_artifact
 from nibblelm.models.device import CPU
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.budget import spend
 from nibblelm.quant.calibration import Calibrator
-from nibblelm.quant.plan import Format, plan_formats
+from nibblelm.quant.plan import Format, nearest_recipe, plan_formats
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.rounding import RoundedWeights
@@ -38,15 +39,57 @@ def quantize_model(
     device: torch.device = CPU,
 ) -> QuantizedModel:
     """The weights are kept in `folder`, which must outlive the result."""
-    plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype, backend.storage)
+    spec, trained = checkpoint.spec, TrainedGrids.survey(checkpoint, backend, progress)
+    own_plans = trained.own_plans(recipe) if recipe.is_default else []
+    plans = own_plans or [plan_formats(recipe, spec, checkpoint.dtype, backend.storage)]
+    plan = plans[0]
+    if (most := recipe.max_size_mb) and (
+        file_bytes(checkpoint, plan, backend, context, user_probes) > most * 1e6
+    ):
+        plan = plans[-1]
     spare = spare_bytes(checkpoint, recipe, plan, backend, context, user_probes)
-    store = WeightStore(checkpoint.spec, folder)
-    if not _calibrates(recipe, plan, calibrate):
-        store.save_all(RoundedWeights(checkpoint, plan, backend.scales), progress)
-        return QuantizedModel(checkpoint, recipe, plan, store)
+    store, kept = WeightStore(spec, folder), trained.kept_by(plan)
+    calibration, notes = None, list[str]()
 
+    if kept:
+        # Nothing is measured, so a budget widens the smallest of the other matrices first.
+        plan = spend(spare, plan, spec, dict.fromkeys(plan.keys() - kept, 1.0), backend.storage)
+        kept = trained.kept_by(plan)
+        weights = KeptWeights(checkpoint, plan, backend.scales, backend, kept)
+        store.save_all(weights, progress)
+        notes = [*trained.why_uncalibrated(plan, calibrate), *weights.notes()]
+    elif _calibrates(recipe, plan, calibrate):
+        plan, calibration = _calibrate(
+            checkpoint, plan, backend, spare, calibrate, store, progress, device
+        )
+    else:
+        store.save_all(RoundedWeights(checkpoint, plan, backend.scales), progress)
+
+    return QuantizedModel(
+        checkpoint,
+        nearest_recipe(recipe, plan, spec) if own_plans else recipe,
+        plan,
+        store,
+        calibration,
+        kept,
+        is_own_recipe=recipe.is_default if trained.grids else None,
+        notes=(*notes, *trained.losses(plan, kept, recipe)),
+    )
+
+
+def _calibrate(
+    checkpoint: Checkpoint,
+    plan: dict[str, Format],
+    backend: Backend,
+    spare: int,
+    calibrate: str | os.PathLike[str],
+    store: WeightStore,
+    progress: Progress,
+    device: torch.device,
+) -> tuple[dict[str, Format], Calibration]:
+    """Fills `store`. The plan comes back with `spare` bytes spent."""
     if calibrate == "auto":
-        origin, tokens = "sampled", _sample(checkpoint, folder / "sampler.pte", progress)
+        origin, tokens = "sampled", _sample(checkpoint, store.folder / "sampler.pte", progress)
     else:
         origin, tokens = "file", read_tokens(checkpoint, Path(calibrate))
     rotated = RotatedWeights(checkpoint)
@@ -54,7 +97,7 @@ def quantize_model(
         losses = estimate_losses(rotated, tokens, progress, device)
         plan = spend(spare, plan, checkpoint.spec, losses, backend.storage)
     Calibrator(rotated, plan, backend.scales, device).fill(store, tokens, progress)
-    return QuantizedModel(checkpoint, recipe, plan, store, Calibration(origin, tokens.numel()))
+    return plan, Calibration(origin, tokens.numel())
 
 
 def _calibrates(recipe: Recipe, plan: dict[str, Format], calibrate: object) -> bool:

@@ -24,21 +24,12 @@ def spare_bytes(
     context: int,
     user_probes: int,
 ) -> int:
-    spec, shapes = checkpoint.spec, checkpoint.spec.matrix_shapes()
-    planned = sum(backend.storage.cost(spec, name, plan[name], shapes[name]) for name in shapes)
     if recipe.max_size_mb is None:
-        weights = sum(rows * columns for rows, columns in shapes.values())
-        return max(int((recipe.bits_per_weight or 0) * weights / 8) - planned, 0)
+        weights = sum(rows * columns for rows, columns in checkpoint.spec.matrix_shapes().values())
+        allowed = int((recipe.bits_per_weight or 0) * weights / 8)
+        return max(allowed - _weight_bytes(checkpoint.spec, plan, backend), 0)
 
-    least = (
-        planned
-        + backend.overhead_bytes(spec, context)
-        + 4 * _gains_and_biases(spec)
-        + (2 * Format(FP16).stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
-        + len(zlib.compress(checkpoint.tokenizer_file))
-        + _FIXED_BYTES
-        + user_probes * _PROBE_BYTES
-    )
+    least = file_bytes(checkpoint, plan, backend, context, user_probes)
     if least > recipe.max_size_mb * 1e6:
         raise NibbleError(
             f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
@@ -46,6 +37,31 @@ def spare_bytes(
             "Raise it, or choose larger groups or a smaller model."
         )
     return int(recipe.max_size_mb * 1e6) - least
+
+
+def file_bytes(
+    checkpoint: Checkpoint,
+    plan: dict[str, Format],
+    backend: Backend,
+    context: int,
+    user_probes: int,
+) -> int:
+    """An upper bound."""
+    spec = checkpoint.spec
+    return (
+        _weight_bytes(spec, plan, backend)
+        + backend.overhead_bytes(spec, context)
+        + 4 * _gains_and_biases(spec)
+        + (2 * Format(FP16).stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
+        + len(zlib.compress(checkpoint.tokenizer_file))
+        + _FIXED_BYTES
+        + user_probes * _PROBE_BYTES
+    )
+
+
+def _weight_bytes(spec: ModelSpec, plan: dict[str, Format], backend: Backend) -> int:
+    shapes = spec.matrix_shapes()
+    return sum(backend.storage.cost(spec, name, plan[name], shapes[name]) for name in shapes)
 
 
 def _gains_and_biases(spec: ModelSpec) -> int:

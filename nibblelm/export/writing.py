@@ -30,6 +30,9 @@ class QuantizedModel:
     plan: dict[str, Format]
     weights: Weights[Matrix]
     calibration: Calibration | None = None
+    kept: frozenset[str] = frozenset()  # the matrices that have the checkpoint's own codes
+    is_own_recipe: bool | None = None  # whether --quantize was left out, for a quantized model
+    notes: tuple[str, ...] = ()
 
 
 def write_artifact(
@@ -69,7 +72,9 @@ def _describe(
     matrices = []
     for name, shape in spec.matrix_shapes().items():
         groups, stored = (plan[name].group_size, plan[name].asked_group_size), written.matrix_bytes
-        matrices.append(StoredMatrix(name, plan[name].codec.name, *shape, *groups, stored[name]))
+        codec, kept = plan[name].codec.name, name in model.kept
+        matrices.append(StoredMatrix(name, codec, *shape, *groups, stored[name], kept))
+    own = {} if model.is_own_recipe is None else {"from_checkpoint": model.is_own_recipe}
     digest = ProgramFile(path, size).digest()
     return checkpoint.describe(
         context,
@@ -79,7 +84,7 @@ def _describe(
             size, digest, written.max_step_tokens, written.memory_bytes, written.package
         ),
         max_context=context if backend.fixed_context else spec.context,
-        recipe=model.recipe.as_json(),
+        recipe=model.recipe.as_json() | own,
         calibration=model.calibration,
         activations=backend.activations,
         matrices=tuple(matrices),

@@ -15,11 +15,11 @@ def spend(
     losses: Mapping[str, float],
     storage: Storage = ANY_FORMAT,
 ) -> dict[str, Format]:
-    """Give a wider codec to the matrices that lose the most for each byte, while they fit."""
+    """Give a wider codec to those in `losses` that lose the most for each byte, while they fit."""
     wider, costs = {}, {}
     for name, shape in spec.matrix_shapes().items():
         narrow = plan[name]
-        if isinstance(narrow.codec, IntegerCodec) and narrow.codec.wider:
+        if name in losses and isinstance(narrow.codec, IntegerCodec) and narrow.codec.wider:
             scheme = Scheme(narrow.codec.wider.bits, narrow.asked_group_size or narrow.group_size)
             wider[name] = storage.quantized(spec, name, scheme, shape[1])
             before, after = (storage.cost(spec, name, it, shape) for it in (narrow, wider[name]))

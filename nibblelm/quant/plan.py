@@ -1,6 +1,7 @@
 """A recipe fitted to one model: the format of each of its matrices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import mode
 
 import torch
 
@@ -85,3 +86,19 @@ def plan_formats(
         name: fit(name, tables.get(name, recipe.layers), width)
         for name, (_, width) in spec.matrix_shapes().items()
     }
+
+
+def nearest_recipe(recipe: Recipe, plan: dict[str, Format], spec: ModelSpec) -> Recipe:
+    """`recipe` with the schemes of `plan`. Where layers differ, theirs is the commonest."""
+
+    def scheme(name: str) -> Scheme | None:
+        bits, size, width = plan[name].codec.bits, plan[name].group_size, shapes[name][1]
+        return None if size is None else Scheme(bits, size if size < width else None)
+
+    shapes = spec.matrix_shapes()
+    return replace(
+        recipe,
+        embedding=scheme("embedding"),
+        layers=mode(scheme(name) for name in plan if name.startswith("layers.")),
+        head=scheme("embedding" if spec.tied else "head"),
+    )

@@ -1,7 +1,7 @@
 """What the user asked for: a preset, or torchchat's JSON. Knows no model and imports no torch."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -61,6 +61,8 @@ class Recipe:
     # Budgets, up to which the most sensitive 4-bit matrices get 8 bits. The second wins.
     bits_per_weight: float | None = None
     max_size_mb: float | None = None
+    # Nobody asked for these schemes, so a quantized checkpoint's own take their place.
+    is_default: bool = field(default=False, compare=False)
 
     @property
     def has_budget(self) -> bool:
@@ -73,7 +75,7 @@ class Recipe:
         )
 
     def as_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "is_default"}
 
 
 class _Options(msgspec.Struct, frozen=True):
@@ -118,6 +120,7 @@ def parse_recipe(
         dtype=_float_type(dtype),
         bits_per_weight=QUALITY_BITS if is_quality else None,
         max_size_mb=max_size,
+        is_default=recipe is None,
     )
 
 

@@ -31,24 +31,24 @@ class RoundedWeights:
         return self.weights.spec
 
     def embedding(self) -> Matrix:
-        return self._matrix("embedding", self.weights.embedding())
+        return self.matrix("embedding", self.weights.embedding())
 
     def block(self, block: Block[Mixer]) -> BlockWeights[Matrix]:
         own = self.weights.block(block)
         linears = {
-            name: Linear(self._matrix(block.name_of(name), linear.weight), linear.bias)
+            name: Linear(self.matrix(block.name_of(name), linear.weight), linear.bias)
             for name, linear in own.linears.items()
         }
         return BlockWeights(own.norm, linears, own.gains)
 
     def head(self) -> Head[Matrix]:
         head = self.weights.head()
-        return Head(head.norm, None if head.weight is None else self._matrix("head", head.weight))
+        return Head(head.norm, None if head.weight is None else self.matrix("head", head.weight))
 
     def table_basis(self) -> TableBasis | None:
         return self.weights.table_basis()
 
-    def _matrix(self, name: str, weight: Tensor) -> Matrix:
+    def matrix(self, name: str, weight: Tensor) -> Matrix:
         return checked(name, round_to_format(weight, self.plan[name], self.rule))
 
 

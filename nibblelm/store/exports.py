@@ -18,6 +18,7 @@ from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 
+from nibblelm.artifact.manifest import Manifest
 from nibblelm.artifact.reader import Artifact
 from nibblelm.checkpoints.hub_cache import files_under, lies_in
 from nibblelm.checkpoints.source import ModelSource
@@ -54,6 +55,8 @@ class CachedExport:
         if artifact := self._open(self.calibrate or "auto"):
             return artifact.path
         artifact = None if self.calibrate else self._open("off")
+        if artifact and any(matrix.kept for matrix in artifact.manifest.matrices):
+            return artifact.path
         if artifact and self._calibration(artifact.manifest.parameters, notify) == "off":
             return artifact.path
         return None
@@ -64,10 +67,14 @@ class CachedExport:
         from nibblelm.export import export_model
 
         with _exclusive(notify) as work:
-            shapes = open_checkpoint(self.source).spec.matrix_shapes().values()
+            checkpoint = open_checkpoint(self.source)
             if found := self.find(notify):
                 return found
-            calibrate = self._calibration(sum(rows * columns for rows, columns in shapes), notify)
+            if checkpoint.is_quantized and self.quantize is None:  # its weights will be kept
+                calibrate = self.calibrate or "auto"
+            else:
+                shapes = checkpoint.spec.matrix_shapes().values()
+                calibrate = self._calibration(sum(rows * width for rows, width in shapes), notify)
             name = full_name(self.origin)
             # Named before the weights are read, so that a change meanwhile is seen next time.
             settings = self._settings(calibrate)
@@ -111,11 +118,16 @@ class CachedExport:
         for path in exports_of(full_name(self.origin), f"{self._settings(calibrate)}-{inputs}"):
             try:
                 artifact = Artifact.open(path)
-                if artifact.manifest.exported_by == f"nibblelm {version('nibblelm')}":
+                if self._is_wanted(artifact.manifest):
                     return artifact.verified()
             except NibbleError:  # damaged, or of another format: make it again
                 continue
         return None
+
+    def _is_wanted(self, manifest: Manifest) -> bool:
+        # No recipe and `int4` are the same settings, but not for a model that is quantized.
+        same_recipe = manifest.recipe.get("from_checkpoint") in (None, self.quantize is None)
+        return same_recipe and manifest.exported_by == f"nibblelm {version('nibblelm')}"
 
     def _settings(self, calibrate: str) -> str:
         mode = calibrate if calibrate in ("auto", "off") else "file"

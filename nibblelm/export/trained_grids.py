@@ -1,0 +1,161 @@
+"""Exporting a model that is already quantized, without rounding its weights a second time."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from nibblelm.checkpoints.checkpoint import Checkpoint
+from nibblelm.export.backend import Backend
+from nibblelm.models.grid import Grid
+from nibblelm.progress import Progress
+from nibblelm.quant.codecs import INT4
+from nibblelm.quant.grid_search import find_grid
+from nibblelm.quant.keeping import holds, keep
+from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.plan import Format, plan_formats
+from nibblelm.quant.recipe import Recipe, Scheme, parse_recipe
+from nibblelm.quant.rounding import RoundedWeights, checked
+
+NEGLIGIBLE_MOVE = 1e-6  # as much as fp32's own rounding accounts for
+
+
+@dataclass(frozen=True)
+class TrainedGrids:
+    checkpoint: Checkpoint
+    backend: Backend
+    grids: Mapping[str, Grid | None]  # None if only some of a matrix's parts are quantized
+
+    @classmethod
+    def survey(cls, checkpoint: Checkpoint, backend: Backend, progress: Progress) -> "TrainedGrids":
+        names, grids = list(checkpoint.spec.matrix_shapes()), dict[str, Grid | None]()
+        if checkpoint.is_quantized:
+            for name in filter(checkpoint.has_quantized_part, names):
+                matrix = checkpoint.grid_matrix(name)
+                grids[name] = matrix.grid if matrix else None
+        elif any(find_grid(checkpoint.matrix(name)) for name in _telling_matrices(checkpoint)):
+            for index in progress(len(names), "Recovering quantized weights"):
+                if matrix := find_grid(checkpoint.matrix(names[index])):
+                    grids[names[index]] = matrix.grid
+        return cls(checkpoint, backend, grids)
+
+    def kept_by(self, plan: Mapping[str, Format]) -> frozenset[str]:
+        shapes, rule = self.checkpoint.spec.matrix_shapes(), self.backend.scales
+        return frozenset(
+            name
+            for name, format in plan.items()
+            if (grid := self.grids.get(name)) and holds(format, rule, grid, shapes[name][1])
+        )
+
+    def own_plans(self, recipe: Recipe) -> list[dict[str, Format]]:
+        """What may stand in for the default recipe, the most faithful first.
+
+        They differ in the matrices that cannot be kept. A float checkpoint has not said that those
+        should stay float, but without calibration 4 bits would cost them more than training won.
+        """
+        spec, storage = self.checkpoint.spec, self.backend.storage
+        own = {}
+        for name, grid in self.grids.items():
+            if grid:
+                width = spec.matrix_shapes()[name][1]
+                scheme = Scheme(grid.bits, grid.group_size if grid.group_size < width else None)
+                own[name] = storage.quantized(spec, name, scheme, width)
+        own = {name: own[name] for name in self.kept_by(own)}
+        if self.checkpoint.is_quantized:
+            rests = ["none", "int4"]
+        else:  # 8-bit weights that were saved as floats are as good as any for the default recipe
+            rests = ["int8", "int4"] if any(it.codec == INT4 for it in own.values()) else []
+        recipes = (parse_recipe(rest, recipe.dtype) for rest in rests)
+        return [plan_formats(it, spec, self.checkpoint.dtype, storage) | own for it in recipes]
+
+    def why_uncalibrated(self, plan: Mapping[str, Format], calibrate: object) -> Iterator[str]:
+        """A note, unless the checkpoint says that it is quantized and all goes as it says."""
+        kept = self.kept_by(plan)
+        rounded = [name for name in plan if plan[name].group_size and name not in kept]
+        if self.checkpoint.is_quantized and not rounded and calibrate in ("auto", "off"):
+            return
+        note = (
+            f"{self.checkpoint.name} has {count(kept)} already on a quantization grid. Export kept "
+            "those weights, and skipped rotation and calibration, which would move them."
+        )
+        if rounded:
+            codecs = " or ".join(sorted({plan[name].codec.name for name in rounded}))
+            note += f" It rounded {count(rounded)}, such as {rounded[0]}, to the nearest {codecs}."
+        yield note
+
+    def losses(
+        self, plan: Mapping[str, Format], kept: Collection[str], recipe: Recipe
+    ) -> Iterator[str]:
+        """Notes on the quantized matrices that were not kept."""
+        lost = [name for name in self.grids if name not in kept]
+        if rounded := [name for name in lost if plan[name].group_size]:
+            remedy = "" if recipe.is_default else " Without --quantize, export keeps what it can."
+            if not self.checkpoint.is_quantized and (grid := self.grids[rounded[0]]):
+                remedy = " `--quantize int8` suits 8-bit weights." if grid.bits == 8 else remedy
+            yield (
+                f"{self._describe(rounded)} The formats chosen for them cannot hold that, so they "
+                f"were rounded again, which loses what training fitted to it.{remedy}"
+            )
+        if recipe.is_default and (floats := [name for name in lost if name not in rounded]):
+            yield (
+                f"{self._describe(floats)} The {self.backend.name} back end has no such format, so "
+                "they are stored as floats. `--quantize int8` rounds them again for a smaller file."
+            )
+
+    def _describe(self, names: list[str]) -> str:
+        grid, columns = self.grids[names[0]], self.checkpoint.spec.matrix_shapes()[names[0]][1]
+        how = "quantized only in part"
+        if grid:
+            groups = "a scale per row" if grid.group_size == columns else None
+            how = f"in {grid.bits} bits with {groups or f'groups of {grid.group_size}'}"
+            how += " and signed scales" if grid.signed else ""
+        return (
+            f"{self.checkpoint.name} has already quantized {count(names)}, such as {names[0]}, "
+            f"which is {how}."
+        )
+
+
+@dataclass(frozen=True)
+class KeptWeights(RoundedWeights):
+    """Rounds only the matrices that are not among `kept`."""
+
+    weights: Checkpoint
+    backend: Backend
+    kept: Collection[str]
+    moves: dict[str, float] = field(default_factory=dict)  # of those that have been read
+
+    def matrix(self, name: str, weight: Tensor) -> Matrix:
+        if name not in self.kept:
+            return super().matrix(name, weight)
+        source = self.weights.grid_matrix(name) or find_grid(weight)
+        assert source is not None
+        target, rule = self.plan[name], self.rule
+        if name != "embedding" and target.codec in self.backend.storage.without_groups:
+            rule = replace(rule, dtype=torch.float32)
+        matrix, self.moves[name] = keep(source, target, rule)
+        return checked(name, matrix)
+
+    def notes(self) -> Iterator[str]:
+        if moved := [name for name, move in self.moves.items() if move > NEGLIGIBLE_MOVE]:
+            kind = str(self.rule.dtype).removeprefix("torch.")
+            yield (
+                f"The codes of {self.weights.name} were kept, but the {self.backend.name} back end "
+                f"stores scales in {kind}, which moved {count(moved)} by up to "
+                f"{max(self.moves.values()):.3%} (root mean square). Scales that are trained in "
+                f"{kind} do not move."
+            )
+
+
+def count(names: Collection[str]) -> str:
+    return "1 matrix" if len(names) == 1 else f"{len(names)} matrices"
+
+
+def _telling_matrices(checkpoint: Checkpoint) -> list[str]:
+    """Enough to notice a quantized model, without reading all of an ordinary one."""
+    spec = checkpoint.spec
+    blocks = (it for it in spec.blocks if it.layer in (0, spec.n_layers // 2))
+    return [
+        *(it.name_of(name) for it in blocks for name in it.mixer.linears(spec.dim)),
+        "embedding",
+    ]
