@@ -7,7 +7,7 @@ from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
 from nibblelm.models.spec import ModelSpec
-from nibblelm.quant.codecs import FP16
+from nibblelm.quant.codecs import FP16, INT8
 from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import Recipe
 
@@ -31,10 +31,13 @@ def spare_bytes(
 
     least = file_bytes(checkpoint, plan, backend, context, user_probes)
     if least > recipe.max_size_mb * 1e6:
+        remedy = "choose larger groups or a smaller model"
+        if recipe.is_default and any(it.codec == INT8 for it in plan.values()):
+            remedy = "round the model's own 8-bit weights again with --quantize int4"
         raise NibbleError(
             f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
             f"{math.ceil(least / 1e4) / 100:,.2f} MB for {checkpoint.name}. "
-            "Raise it, or choose larger groups or a smaller model."
+            f"Raise it, or {remedy}."
         )
     return int(recipe.max_size_mb * 1e6) - least
 
