@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from nibblelm.artifact.manifest import TextConfig, template_source
-from nibblelm.errors import NibbleError
+from nibblelm.errors import NibbleError, RefusedMessagesError
 from nibblelm.host import blaming
 from nibblelm.text.messages import SLOT, Message, MessageFitter, find_dropped
 from nibblelm.text.sandbox import budget
@@ -43,7 +43,7 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = self._to_json
         invalid = TemplateError, SyntaxError, RecursionError, ValueError
-        with blaming(partial(self._fault, "is not valid Jinja"), *invalid):
+        with blaming(partial(self._fault, NibbleError, "is not valid Jinja"), *invalid):
             names = {"raise_exception": _refuse, "strftime_now": _strftime_now} | {
                 name: seals.seal(token)
                 for name, token in config.special_tokens.items()
@@ -147,7 +147,9 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         variables = {**defaults, **self._config.template_args, **(arguments or {})}
         # A template is a program, and may fail in any way.
-        with blaming(partial(self._fault, "refused these messages"), Exception):
+        with blaming(
+            partial(self._fault, RefusedMessagesError, "refused these messages"), Exception
+        ):
             return self._template.render(variables, messages=messages)
 
     def _try_render(
@@ -157,8 +159,8 @@ class ChatTemplate:
             return self._render(messages, arguments)
         return ""
 
-    def _fault(self, problem: str, cause: str) -> NibbleError:
-        return NibbleError(f"The chat template {problem}: {self._seals.reveal(cause)}")
+    def _fault(self, kind: type[NibbleError], problem: str, cause: str) -> NibbleError:
+        return kind(f"The chat template {problem}: {self._seals.reveal(cause)}")
 
     def _to_json(
         self,

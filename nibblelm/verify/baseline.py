@@ -24,6 +24,7 @@ ANSWER_TOKENS = 24
 # How far the KL may rise. Calibration samples other text on another CPU, so its files vary more.
 TOLERANCE, CALIBRATED_TOLERANCE, KL_SLACK = 0.15, 0.25, 0.001
 LOSS_NOISE = 0.002  # nats, between the float model on two machines
+FIXED_PROBES = ("prose", "technical", "code")  # the chat probe, for one, may hold today's date
 _FURTHER_TEXT_KEYS = (
     *("tool_template", "template_args", "omits_chat_bos"),
     *("stop_strings", "suppressed_ids", "shown_ids"),
@@ -82,11 +83,12 @@ def measure(
             question: model.prompt_ids([{"role": "user", "content": question}])
             for question, *_ in CONVERSATIONS
         }
+    losses = stored.float_losses if stored else {}
     return Baseline(
         "nibblelm-baseline",
         1,
         msgspec.json.decode(msgspec.json.encode(settings)),
-        stored.float_losses if stored else {},
+        {name: loss for name, loss in losses.items() if name in FIXED_PROBES},
         float(f"{kl:.3g}"),
         CALIBRATED_TOLERANCE if manifest.calibration else TOLERANCE,
         [_answer(model, prompt, ids) for prompt, ids in prompts.items()],

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nibblelm.artifact.acceptance import is_looping
-from nibblelm.errors import NibbleError, PromptTooLongError
+from nibblelm.errors import NibbleError, PromptTooLongError, RefusedMessagesError
 from nibblelm.runtime.completion import Completion
 from nibblelm.runtime.model import Model, responder_of
 from nibblelm.text.reasoning import CLOSE, OPEN
@@ -40,8 +40,8 @@ def find_flaw(model: Model, turns: Turns | None) -> str | None:
             except PromptTooLongError:
                 break
             except NibbleError as error:
-                if len(messages) > 1 and turns and not turns.next_user:
-                    break  # the template takes only one turn
+                if len(messages) > 1 and isinstance(error, RefusedMessagesError):
+                    break  # the template says that it takes only one turn
                 return f"{question!r} gets no reply. {error}"
             if flaw:
                 sampled = list(_sampled(model, messages, markers))

@@ -8,14 +8,15 @@ from nibblelm.artifact.manifest import TextConfig
 from nibblelm.runtime.model import Model
 from nibblelm.text.tokenizer import Tokenizer
 from nibblelm.text.turns import Turns, marker_id
-from nibblelm.verify.conversation import REPLIES, find_flaw
+from nibblelm.verify.conversation import ANSWER_TOKENS, REPLIES, find_flaw
 from nibblelm.verify.verdicts import Blame, Verdict
 
 # Losses, as shares of what guessing at random would lose.
 MAX_LOSS_SHARE = 0.5
-WELL_READ_SHARE = 0.4  # on technical prose; a model that does so well can also copy
+WELL_READ_SHARE = 0.4  # on technical prose or code; a model that does so well can also copy
 MAX_COPY_LOSS = 2.0  # nats a token, on a sentence that it has just read
 MAX_SEPARATOR_LOSS = 6.0  # nats, for all of what lies between a question and its answer
+MAX_TEMPERATURE = 2.0  # above which any model babbles
 
 MORE_BITS = "Export with calibration, smaller groups or more bits (--quantize quality, or int8)"
 
@@ -27,7 +28,8 @@ def prediction_flaw(losses: Mapping[str, float], vocab_size: int) -> str | None:
     if best > MAX_LOSS_SHARE * chance:
         return f"its loss is {best:.3g} nats a token at best, and guessing would lose {chance:.3g}"
     again = losses.get("repeat", 0)
-    if losses.get("technical", chance) < WELL_READ_SHARE * chance and again > MAX_COPY_LOSS:
+    read = min(losses.get(name, chance) for name in ("technical", "code"))
+    if read < WELL_READ_SHARE * chance and again > MAX_COPY_LOSS:
         return f"it cannot copy: its loss on a sentence that it has just read is {again:.3g}"
     return None
 
@@ -78,6 +80,13 @@ def judge_template(
             f"a turn ends with {end}, which does not stop generation",
             f"add {end_id} to eos_token_id in its generation_config.json.",
         )
+    for token in set(text.stop_ids) - {end_id, *tokenizer.control_ids.values()}:
+        word = tokenizer.token_bytes(token).decode(errors="ignore").strip()
+        if word.isalnum() or word in (".", ","):
+            return failed(
+                f"the ordinary text {word!r} stops generation",
+                f"remove {token} from eos_token_id in its generation_config.json.",
+            )
     if untrained := evidence.untrained_markers:
         finding = f"the model was not trained with {', '.join(untrained)}"
         return failed(finding, f"train those tokens' embeddings too, or {own_template}")
@@ -89,11 +98,21 @@ def judge_template(
 
 
 def judge_conversation(model: Model, turns: Turns | None, stored: Soundness) -> Verdict:
+    blame: Blame = "checkpoint"
+    if (temperature := model.manifest.text.sampling.get("temperature", 0)) > MAX_TEMPERATURE:
+        remedy = "Fix the checkpoint: lower the temperature in its generation_config.json."
+        finding = f"its default temperature is {temperature:g}, at which any model babbles"
+        return Verdict("conversation", False, finding, remedy, blame)
     flaw = find_flaw(model, turns)
     if flaw is None:
-        return Verdict("conversation", True, f"{REPLIES} replies end, with no marker or loop")
-    blame: Blame = "checkpoint"
-    if stored.conversation == "sound":
+        finding = f"{REPLIES} replies end, with no marker or loop"
+        if model.context < ANSWER_TOKENS:
+            finding = f"no marker or loop, as far as a context of {model.context} tokens shows"
+        return Verdict("conversation", True, finding)
+    if stored.conversation == "sound" and model.kv_cache == "int8":
+        blame, cause = "export", "The KV cache is int8"
+        remedy = "If the check passes without --kv-cache int8, keep the default cache."
+    elif stored.conversation == "sound":
         blame, cause, remedy = "export", "The float model's replies are sound", f"{MORE_BITS}."
     elif stored.conversation == "flawed":
         cause = "The float model has the same kind of flaw"

@@ -56,6 +56,10 @@ def test_other_weights_under_the_same_name_are_noticed(export, tiny_checkpoint, 
     assert "model:" not in failure.finding
 
 
+def test_only_losses_on_fixed_texts_identify_the_weights(recorded):
+    assert list(json.loads(recorded)["float_losses"]) == ["prose", "technical", "code"]
+
+
 def test_the_kl_may_rise_only_by_its_tolerance_which_an_update_keeps(
     tiny_artifact, baseline, recorded
 ):

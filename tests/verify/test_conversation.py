@@ -2,6 +2,7 @@
 
 from itertools import cycle, islice
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -26,7 +27,7 @@ def judge(tiny_artifact):
     tokenizer = open_tokenizer("huggingface", artifact.read("tokenizer"))
     header = len(tokenizer.encode("assistant\n"))
 
-    def judge(first, second=None, float_model="sound", context=2048, near_tie=None):
+    def judge(first, second=None, float_model="sound", context=2048, near_tie=None, template=None):
         """The model says `first` in a first turn, and starts it again if it does not end."""
         scripts = [tokenizer.encode(text) for text in (first, second or first)]
 
@@ -47,8 +48,11 @@ def judge(tiny_artifact):
             return row
 
         program = FakeProgram(page_tokens=32, max_step_tokens=256, logits=logits)
-        model = Model(artifact.manifest, program, tokenizer, 1, context)
-        turns = turns_of(artifact.manifest.text, tokenizer)
+        text = artifact.manifest.text
+        text = msgspec.structs.replace(text, chat_template=template or text.chat_template)
+        manifest = msgspec.structs.replace(artifact.manifest, text=text)
+        model = Model(manifest, program, tokenizer, 1, context)
+        turns = turns_of(text, tokenizer)
         return judge_conversation(model, turns, Soundness([], {}, None, float_model))
 
     return judge
@@ -70,7 +74,19 @@ def test_a_sound_reply_passes(judge, reply):
 
 def test_a_thought_or_a_short_context_may_leave_no_room_to_end(judge):
     assert judge(f"<think>{rambling(400)}", context=500).passed
-    assert judge(rambling(400), context=120).passed
+    verdict = judge(rambling(400), context=120)
+    assert verdict.passed and "a context of 120" in verdict.finding
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"), [("", False), ("{{ raise_exception('One turn only') }}", True)]
+)
+def test_a_template_may_refuse_a_second_turn_but_not_drop_a_reply(judge, reply, passes):
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<|im_start|>user\n{{ m.content }}"
+        f"{END}\n{{% else %}}{reply}{{% endif %}}{{% endfor %}}<|im_start|>assistant\n"
+    )
+    assert judge(f"Paris.{END}", template=template).passed == passes
 
 
 @pytest.mark.parametrize(

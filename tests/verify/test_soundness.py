@@ -1,4 +1,3 @@
-import json
 import math
 
 import pytest
@@ -24,6 +23,7 @@ CHANCE = math.log(1000)
         ({"prose": 0.6, "technical": 0.7, "repeat": 0.7, "story": 0.2}, None),  # it knows stories
         ({"prose": 0.9, "technical": 1.1, "repeat": 0.1, "long": 0.1}, "guessing"),
         ({"prose": 0.4, "technical": 0.3, "repeat": 0.5}, "cannot copy"),
+        ({"prose": 0.5, "technical": 0.45, "code": 0.3, "repeat": 0.5}, "cannot copy"),
     ],
 )
 def test_which_losses_are_gibberish(shares, flaw):
@@ -86,14 +86,23 @@ def test_the_real_model_knows_only_its_own_template(tmp_path, turn, finding):
 
 
 @pytest.mark.real_model
-def test_the_real_model_runs_on_past_the_wrong_stop_token(smol_artifact, tmp_path):
+@pytest.mark.parametrize(
+    ("text", "findings"),
+    [
+        ({"stop_ids": [0]}, {"template": "does not stop", "conversation": "turn marker"}),
+        (
+            {"stop_ids": [2, 314], "sampling": {"temperature": 7}},
+            {"template": "'is' stops generation", "conversation": "temperature is 7"},
+        ),
+    ],
+    ids=["no end of turn", "another model's generation config"],
+)
+def test_the_real_model_fails_with_the_wrong_settings(smol_artifact, tmp_path, text, findings):
     parts = faults.Parts(smol_artifact)
-    manifest = json.loads(parts.members["manifest.json"])
-    manifest["text"]["stop_ids"] = [0]
-    path = parts.write(
-        tmp_path / "bad.pte", members={"manifest.json": json.dumps(manifest).encode()}
-    )
-    assert [it.name for it in nibblelm.check(path).failures] == ["template", "conversation"]
+    members = parts.edited("manifest.json", lambda manifest: manifest["text"].update(text))
+    failures = nibblelm.check(parts.write(tmp_path / "bad.pte", members=members)).failures
+    assert [it.name for it in failures] == list(findings)
+    assert all(findings[it.name] in it.finding for it in failures)
 
 
 @pytest.mark.slow
