@@ -90,9 +90,10 @@ class TrainedGrids:
         """Notes on the quantized matrices that were not kept."""
         lost = [name for name in self.grids if name not in kept]
         if rounded := [name for name in lost if plan[name].group_size]:
+            grid = self.grids[rounded[0]]
             remedy = "" if recipe.is_default else " Without --quantize, export keeps what it can."
-            if not self.checkpoint.is_quantized and (grid := self.grids[rounded[0]]):
-                remedy = " `--quantize int8` suits 8-bit weights." if grid.bits == 8 else remedy
+            if grid and grid.bits > plan[rounded[0]].codec.bits:
+                remedy = " `--quantize int8` has room for 8-bit weights."
             yield (
                 f"{self._describe(rounded)} The formats chosen for them cannot hold that, so they "
                 f"were rounded again, which loses what training fitted to it.{remedy}"
@@ -132,7 +133,7 @@ class KeptWeights(RoundedWeights):
         assert source is not None
         target, rule = self.plan[name], self.rule
         if name != "embedding" and target.codec in self.backend.storage.without_groups:
-            rule = replace(rule, dtype=torch.float32)
+            rule = replace(rule, dtype=torch.float32)  # as such a linear stores its rows' scales
         matrix, self.moves[name] = keep(source, target, rule)
         return checked(name, matrix)
 
