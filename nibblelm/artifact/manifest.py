@@ -15,6 +15,7 @@ _BINDING_TEXT_KEYS = (
     "template_args",
     "tool_template",
 )
+OPTIONAL_TEXT_KEYS = (*_BINDING_TEXT_KEYS, "shown_ids")  # a file may lack them
 
 FEATURES = frozenset(
     {

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO, NotRequired, TypedDict
 
 import msgspec
 
+from nibblelm.artifact.manifest import OPTIONAL_TEXT_KEYS, Manifest
 from nibblelm.batch.record import Origin, differences, read_record, record_path, write_record
 from nibblelm.batch.rows import Result, Settings
 from nibblelm.batch.source import Source
@@ -64,18 +65,28 @@ class Results:
 
 def describe_origin(model: Model, source: Source, settings: Settings) -> Origin:
     """All that decides what the rows say. Threads, batch size and cache size do not."""
-    text, shared = model.manifest.text, asdict(settings)
-    # It holds the checksum of the weights. The template may be the user's, so it stands apart.
-    manifest = replace(model.manifest, text=replace(text, chat_template=None))
+    shared = asdict(settings)
     return {
-        "artifact": hashlib.sha256(msgspec.json.encode(manifest)).hexdigest(),
+        "artifact": _fingerprint(model.manifest),
         "input": source.sha256,
         "context": model.context,
         "kv_cache": model.kv_cache,
-        "chat_template": text.chat_template,
+        "chat_template": model.manifest.text.chat_template,
         **shared.pop("options"),
         **shared,
     }
+
+
+def _fingerprint(manifest: Manifest) -> str:
+    """Stored records hold it, so a key that the manifest gains must not change an older file's."""
+    # It holds the checksum of the weights. The template may be the user's, so it stands apart.
+    fields = msgspec.to_builtins(replace(manifest, text=replace(manifest.text, chat_template=None)))
+    del fields["source"]
+    for matrix in fields["matrices"]:
+        matrix.pop("kept", None)
+    text = fields["text"]
+    fields["text"] = {key: it for key, it in text.items() if it or key not in OPTIONAL_TEXT_KEYS}
+    return hashlib.sha256(msgspec.json.encode(fields)).hexdigest()
 
 
 @contextmanager

@@ -93,8 +93,11 @@ class TunedFiles(ModelFiles):
         return self.find(filename) if is_known else None
 
     def _locate(self, filename: str) -> Path | None:
-        # The base's template file must not win over a template inside the adapter's config.
-        if "chat_template" in filename and self._adapter.find("tokenizer_config.json"):
+        # These files override a tokenizer's config, so the base's must not meet the adapter's.
+        overrides = "chat_template" in filename or (
+            filename == "special_tokens_map.json" and self._adapter.find("tokenizer.json")
+        )
+        if overrides and self._adapter.find("tokenizer_config.json"):
             return self._adapter.find(filename)
         return self._adapter.find(filename) or self._base.find(filename)
 

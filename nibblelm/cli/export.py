@@ -7,7 +7,6 @@ from pathlib import Path
 from nibblelm.cli import flags
 from nibblelm.cli.output import notify, progress_bars, table
 from nibblelm.extras import EXPORTER, require_extra
-from nibblelm.files import refuse_overwriting
 
 USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
 EXAMPLES = """\
@@ -92,6 +91,8 @@ def run(args: Namespace) -> None:
         output, backend = args.output_aoti_package_path, "aoti"
     chat_template = flags.chat_template(args)
     if args.chat_template:
+        from nibblelm.files import refuse_overwriting
+
         refuse_overwriting([output], [args.chat_template])
     prepare_to_export("exporting")
 

@@ -72,7 +72,8 @@ def find_dropped(messages: Sequence[Message], rendered: str, try_render: TryRend
             # It may only have lost its two ends, or the template may have refused the tags.
             blank = _tagged(message, tags[number], keeps_text=False)
             changed = try_render([*messages[:number], blank, *messages[number + 1 :]])
-            return number if changed == rendered else None
+            if changed == rendered:
+                return number
     return None
 
 

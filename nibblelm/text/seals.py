@@ -68,10 +68,10 @@ class Seals:
 
     def _is_assembled(self, token: str, roles: Iterable[str]) -> bool:
         """As in `"<|" + role + "|>"`: two literals, and between them a role or a third."""
-        middles, cuts = (
-            {it.lower() for it in ("", *roles, *self.literals)},
-            range(1, len(token) + 1),
-        )
+        marks = {"", *(it for it in self.literals if len(it) <= 2)}  # as in "<" + "|" + role
+        framed = (left + role + right for role in roles for left in marks for right in marks)
+        middles = {it.lower() for it in ("", *framed, *self.literals)}
+        cuts = range(1, len(token) + 1)
         starts = [at for at in cuts if any(it.endswith(token[:at]) for it in self.literals)]
         ends = [at for at in cuts if any(it.startswith(token[at:]) for it in self.literals)]
         return any(

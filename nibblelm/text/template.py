@@ -92,10 +92,11 @@ class ChatTemplate:
         pattern, samples = self._tokenizer.added_pattern, self._samples
         mention = re.compile(rf"(?<=[\w,:] )(?:{pattern.pattern}[ .]*)+(?=[\w,.])")
         frames, has_later_turns = [], _SAMPLE_CHATS[0] in samples
-        for opening, *between in samples.values():
-            # After its first line, an opening may hold a default system prompt. Its markers
+        for roles, (opening, *between) in samples.items():
+            # After its first line, a user's opening may hold a default system prompt. Its markers
             # come again in later turns, where the template has those.
-            frames += [opening.lstrip().split("\n")[0] if has_later_turns else opening, *between]
+            is_cut = has_later_turns and roles[0] == "user"
+            frames += [opening.lstrip().split("\n")[0] if is_cut else opening, *between]
         return frozenset(pattern.findall(mention.sub("", SLOT.join(frames)))) - set(REPLY_TAGS)
 
     @cached_property

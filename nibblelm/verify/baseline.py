@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from nibblelm.artifact.acceptance import Probe, Soundness
+from nibblelm.artifact.manifest import OPTIONAL_TEXT_KEYS
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.files import read_json, replacing
@@ -25,10 +26,6 @@ ANSWER_TOKENS = 24
 TOLERANCE, CALIBRATED_TOLERANCE, KL_SLACK = 0.15, 0.25, 0.001
 LOSS_NOISE = 0.002  # nats, between the float model on two machines
 FIXED_PROBES = ("prose", "technical", "code")  # the chat probe, for one, may hold today's date
-_FURTHER_TEXT_KEYS = (
-    *("tool_template", "template_args", "omits_chat_bos"),
-    *("stop_strings", "suppressed_ids", "shown_ids"),
-)
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -75,7 +72,7 @@ def measure(
         "special_tokens": text.special_tokens,
         "sampling": text.sampling,
         "chat_template": text.chat_template and text.chat_template.split("\n"),
-        **{key: getattr(text, key) for key in _FURTHER_TEXT_KEYS},
+        **{key: getattr(text, key) for key in OPTIONAL_TEXT_KEYS},
     }
     prompts = {probe.name: probe.tokens[: probe.prompt_tokens] for probe in probes[:3]}
     with suppress(NibbleError):  # a model without a template continues the probes instead

@@ -176,6 +176,14 @@ def test_the_adapters_chat_template_wins(tiny_checkpoint, adapter, tmp_path):
     assert load(base, adapter).text.chat_template == "tuned"
 
 
+def test_the_adapters_special_tokens_win(tiny_checkpoint, adapter, tmp_path):
+    base = shutil.copytree(tiny_checkpoint, tmp_path / "base")
+    (base / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+    shutil.copy(base / "tokenizer.json", adapter)
+    (adapter / "tokenizer_config.json").write_text('{"eos_token": "<|im_end|>"}')
+    assert load(base, adapter).text.special_tokens["eos_token"] == "<|im_end|>"
+
+
 def test_eager_names_its_adapter(tiny_checkpoint, adapter):
     model = load_eager(ModelSource(str(tiny_checkpoint), lora=adapter), threads=1)
     assert model.manifest.adapter == "pirate"

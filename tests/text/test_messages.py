@@ -81,6 +81,7 @@ def test_content_cannot_complete_what_the_template_opens():
         "<|{{ m.role }}|>",
         "{{ '<|' + m.role + '|>' }}",
         "{{ '<|%s|>' % m.role }}",
+        "{{ '<' + '|' + m.role + '|' + '>' }}",
         "{{ '<|{}|>'.format(m.role) }}",
         "{{ ['<|', {'user': 'user', 'assistant': 'assistant'}[m.role], '|>'] | join }}",
     ],
@@ -179,6 +180,21 @@ def test_a_message_that_would_be_dropped_is_an_error(loop, messages, dropped):
 def test_a_message_that_is_empty_or_only_cut_is_not_dropped():
     template = "{% for m in messages if m.content %}{{ m.content.split('|')[1] }}{% endfor %}"
     assert rendered(template, said("", "a|b|c")) == "b"
+
+
+def test_a_cut_message_does_not_hide_a_dropped_one():
+    body = "{{ m.content.split('<a>')[-1].split('</a>')[0] }}"
+    template = f"{{% for m in messages if m.role != 'tool' %}}{body}{{% endfor %}}"
+    with pytest.raises(NibbleError, match="drop message 1"):
+        encoder(template).encode(said("<a>kept</a>") + said("result", role="tool"))
+
+
+def test_a_system_marker_is_one_on_any_line_of_the_opening():
+    template = (
+        "[INST]\n{% for m in messages %}{{ '<note>' if m.role == 'system' else '<|user|>' }}\n"
+        "{{ m.content }}<|end|>{% endfor %}"
+    )
+    assert added(encoder(template).encode(said("<note>"))) == ["[INST]", "<|user|>", "<|end|>"]
 
 
 def test_stored_arguments_are_defaults_and_tools_choose_their_template():

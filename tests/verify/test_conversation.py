@@ -1,8 +1,8 @@
 """Scripted models, whose replies have each flaw in turn."""
 
+from dataclasses import replace
 from itertools import cycle, islice
 
-import msgspec
 import numpy as np
 import pytest
 
@@ -49,8 +49,8 @@ def judge(tiny_artifact):
 
         program = FakeProgram(page_tokens=32, max_step_tokens=256, logits=logits)
         text = artifact.manifest.text
-        text = msgspec.structs.replace(text, chat_template=template or text.chat_template)
-        manifest = msgspec.structs.replace(artifact.manifest, text=text)
+        text = replace(text, chat_template=template or text.chat_template)
+        manifest = replace(artifact.manifest, text=text)
         model = Model(manifest, program, tokenizer, 1, context)
         turns = turns_of(text, tokenizer)
         return judge_conversation(model, turns, Soundness([], {}, None, float_model))
@@ -84,7 +84,8 @@ def test_a_thought_or_a_short_context_may_leave_no_room_to_end(judge):
 def test_a_template_may_refuse_a_second_turn_but_not_drop_a_reply(judge, reply, passes):
     template = (
         "{% for m in messages %}{% if m.role == 'user' %}<|im_start|>user\n{{ m.content }}"
-        f"{END}\n{{% else %}}{reply}{{% endif %}}{{% endfor %}}<|im_start|>assistant\n"
+        f"{END}\n{{% else %}}{reply}{{% endif %}}{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     assert judge(f"Paris.{END}", template=template).passed == passes
 
