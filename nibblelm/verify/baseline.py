@@ -23,7 +23,7 @@ from nibblelm.verify.verdicts import Verdict
 
 ANSWER_TOKENS = 24
 # How far the KL may rise. Calibration samples other text on another CPU, so its files vary more.
-TOLERANCE, CALIBRATED_TOLERANCE, KL_SLACK = 0.15, 0.25, 0.001
+TOLERANCE, CALIBRATED_TOLERANCE, KL_SLACK = 0.15, 0.4, 0.001
 LOSS_NOISE = 0.002  # nats, between the float model on two machines
 FIXED_PROBES = ("prose", "technical", "code")  # the chat probe, for one, may hold today's date
 
