@@ -31,7 +31,7 @@ def earlier(tmp_path):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("calibrate", ["off", pytest.param("auto", marks=pytest.mark.slow)])
-def test_torchchats_first_commands_work_without_warnings(cli_process, tmp_path, calibrate):
+def test_torchchats_first_commands_work_without_noise(cli_process, tmp_path, calibrate):
     checkpoint = make_llama2c_checkpoint(tmp_path, **STORIES_15M)
     pte = tmp_path / "stories15M.pte"
     recipe = ("--dtype", "fp32", "--quantize", TORCHCHAT_RECIPE, "--calibrate", calibrate)
@@ -39,7 +39,8 @@ def test_torchchats_first_commands_work_without_warnings(cli_process, tmp_path, 
         "export", "--checkpoint-path", checkpoint, *recipe, "--output-pte-path", pte
     )
     assert (status, out) == (0, ""), err
-    bars, summary = err.split("\n\n")
+    bars, summary, warning = err.split("\n\n")
+    assert "export is faithful" in warning and "untrained" in warning  # its weights are random
     assert all("━" in line for line in bars.splitlines()), bars
     assert "36 linears: groups of 96, since 256 does not fit width 288" in summary
     assert "6 in int4, groups of 256" in summary

@@ -80,7 +80,7 @@ def test_the_real_model_knows_only_its_own_template(tmp_path, turn, finding):
     turns = turns_of(checkpoint.text, tokenizer)
     evidence = soundness._template_evidence(checkpoint, tokenizer, turns)
     verdict = judge_template(
-        turns, evidence, checkpoint.text, tokenizer, checkpoint.spec.vocab_size
+        turns, evidence, checkpoint.text, tokenizer, checkpoint.spec.vocab_size, converses=True
     )
     assert verdict.passed == (finding is None) and (finding or "") in verdict.finding
 
