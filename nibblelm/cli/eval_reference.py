@@ -6,8 +6,7 @@ from argparse import Namespace
 from typing import TYPE_CHECKING, NamedTuple
 
 import nibblelm
-from nibblelm.checkpoints.source import ModelSource
-from nibblelm.cli import target
+from nibblelm.cli import flags, target
 from nibblelm.cli.export import prepare_to_export
 from nibblelm.cli.output import notify
 from nibblelm.store import names
@@ -64,15 +63,8 @@ def _open_float_model(args: Namespace, model: Model) -> References:
 
     if args.threads is not None:
         torch.set_num_threads(args.threads)
-    source = ModelSource(
-        args.reference,
-        tokenizer_path=args.tokenizer_path,
-        params_path=args.params_path,
-        lora=args.lora,
-        revision=args.revision,
-        hf_token=args.hf_token,
-        model_directory=args.model_directory,
-    )
+    reference_flags = vars(args) | {"model": args.reference, "checkpoint_path": None}
+    source = flags.model_source(Namespace(**reference_flags))
     reference, answerer, estimator = FloatReference(source, args.device), None, None
     if (model.manifest.adapter or args.lora) and not args.eager:  # --eager shares its --lora
         reference.require_same_adapter(Artifact.open(target.resolve(args)))

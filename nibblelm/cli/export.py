@@ -90,10 +90,6 @@ def run(args: Namespace) -> None:
     else:
         output, backend = args.output_aoti_package_path, "aoti"
     chat_template = flags.chat_template(args)
-    if args.chat_template:
-        from nibblelm.files import refuse_overwriting
-
-        refuse_overwriting([output], [args.chat_template])
     prepare_to_export("exporting")
 
     from nibblelm.cli.summary import summary
