@@ -43,7 +43,11 @@ endif()
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native native/binding/tokenizer_binding.cpp
   native/binding/module.cpp native/binding/call_operator.cpp
-  native/binding/sampler_binding.cpp native/binding/system_binding.cpp)
+  native/binding/sampler_binding.cpp native/binding/system_binding.cpp
+  native/binding/rounding_binding.cpp native/rounding/column_rounding.cpp)
+# Without these, its loops are compiled for size and are not vectorized.
+set_source_files_properties(native/rounding/column_rounding.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-trapping-math;-ffp-contract=off")
 
 # What runs an `xnnpack` .pte. Nothing calls the delegate, which registers itself as it loads,
 # so the linker must be told to keep it. Apple's always does.

@@ -63,6 +63,19 @@ def supported_kernels() -> list[str]: ...
 def call_operator(
     name: str, arguments: tuple[object, ...], threads: int, kernels: str
 ) -> NDArray[np.float32]: ...
+def round_columns(
+    weights: NDArray[np.float32],
+    feedback: NDArray[np.float32],
+    pivots: NDArray[np.float32],
+    lowest: int,
+    highest: int,
+    group_size: int,
+    allowed: list[float],
+    codes: NDArray[np.int8],
+    scales: NDArray[np.float32],
+    threads: int,
+    kernels: str,
+) -> None: ...
 
 class Tokenizer:
     def __init__(self, flatbuffer: bytes) -> None: ...

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding/call_operator.h"
+#include "binding/rounding_binding.h"
 #include "binding/sampler_binding.h"
 #include "binding/system_binding.h"
 #include "binding/tokenizer_binding.h"
@@ -108,7 +109,7 @@ NB_MODULE(_native, module) {
 
   bind_sampler(module);
   bind_system(module);
-
+  bind_rounding(module);
   bind_tokenizer(module);
 
   module.attr("PAGE_TOKENS") = kPageTokens;
