@@ -13,10 +13,15 @@ struct LinearInput {
   int hadamard = 0;  // the size of a Walsh-Hadamard transform after the norm, or 0 for none
 };
 
-void linear(Executor& executor, const LinearInput& input, const Matrix& matrix,
+// A matrix as consecutive ranges of its panels, with the same columns. Most have one, and those
+// with more are quantized throughout.
+using Ranges = std::vector<Matrix>;
+inline constexpr int kMaxRanges = 64;
+
+void linear(Executor& executor, const LinearInput& input, const Ranges& ranges,
             const Epilogue& epilogue);
 
 // Writes the first `width` values of one row. A tied table serves as embedding and as head.
-void read_row(const Matrix& matrix, int row, int width, float* out);
+void read_row(const Ranges& ranges, int row, int width, float* out);
 
 }  // namespace nibble

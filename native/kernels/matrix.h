@@ -20,6 +20,7 @@ enum Encoding : int {};  // which of the formats in codecs.h
 static constexpr int64_t ceil_div(int64_t n, int64_t unit) { return (n + unit - 1) / unit; }
 static constexpr int64_t round_up(int64_t n, int64_t unit) { return ceil_div(n, unit) * unit; }
 
+// A whole matrix, or a range of one's panels that has an encoding of its own.
 struct Matrix {
   const uint8_t* data;
   Encoding encoding;
@@ -27,7 +28,12 @@ struct Matrix {
   int group_size;  // columns that share a scale; unused by float encodings
   int panels;
   int64_t panel_bytes;
+  int first_panel = 0;  // of a range
 };
+
+static constexpr const uint8_t* panel_data(const Matrix& matrix, int panel) {
+  return matrix.data + (panel - matrix.first_panel) * matrix.panel_bytes;
+}
 
 // 32 activations of one token, rounded to int8.
 struct Block {

@@ -5,11 +5,6 @@ namespace {
 
 constexpr int kRowQuadBytes = kQuadBytes / kPanelRows;
 
-int code(Int4, const uint8_t* codes, int column) {
-  return Int4::code(codes, column, kRowQuadBytes);
-}
-int code(Int8, const uint8_t* codes, int column) { return static_cast<int8_t>(codes[column]); }
-
 }  // namespace
 
 void RowTable::read(int row, int first, int count, float* out) const {
@@ -24,8 +19,11 @@ void RowTable::read(int row, int first, int count, float* out) const {
       const uint8_t* group = start + first / group_size * group_bytes;
       for (int column = first % group_size, i = 0; i < count; column = 0, group += group_bytes) {
         const float scale = to_float(*reinterpret_cast<const Half*>(group));
-        for (; column < group_size && i < count; ++column, ++i)
-          out[i] = code(codec, group + sizeof(Half), column) * scale;
+        for (; column < group_size && i < count; ++column, ++i) {
+          const uint8_t* block =
+              group + sizeof(Half) + column / kBlockColumns * (Codec::kBlockBytes / kPanelRows);
+          out[i] = Codec::Codes::code(block, column % kBlockColumns, kRowQuadBytes) * scale;
+        }
       }
     }
   });

@@ -36,8 +36,10 @@ constexpr int kMaxGroups = 64;
 constexpr int64_t kMaxPageBytes = 1 << 30;
 
 constexpr std::string_view kFeatureNames[] = {
-    "backend:fused",  "cache:attention", "cache:groups",  "cache:state",   "encoding:int4",
-    "encoding:int4i", "encoding:int8",   "encoding:fp32", "encoding:fp16", "encoding:bf16"};
+    "backend:fused", "cache:attention", "cache:groups",   "cache:state",
+    "encoding:int4", "encoding:int4i",  "encoding:int8",  "encoding:fp32",
+    "encoding:fp16", "encoding:bf16",   "encoding:int3",  "encoding:int5",
+    "encoding:int6", "encoding:int3i",  "encoding:int5i", "encoding:int6i"};
 
 bool is_known(std::string_view feature) {
   constexpr std::string_view kOperator = "operator:";

@@ -25,16 +25,22 @@ inline Array<float> read_activations(Reader& in, const char* name, int64_t width
   return x;
 }
 
-// Reads `encoding, group_size`, for rows of `width` before padding.
-static inline std::pair<Encoding, int> read_encoding(Reader& in, int width) {
+// An encoding and a group size, for rows of `width` before padding.
+static inline std::pair<Encoding, int> checked_encoding(int64_t index, int64_t size, int width) {
   const int columns = round_up(width, kBlockColumns);
-  const auto encoding = Encoding{in.integer("encoding", 0, kEncodings - 1)};
-  const int group_size = in.integer("group_size", 0, columns);
+  const auto encoding = Encoding{Reader::in_range("encoding", index, 0, kEncodings - 1)};
+  const int group_size = Reader::in_range("group_size", size, 0, columns);
   if (is_quantized(encoding)) {
     require(group_size > 0 && group_size % kBlockColumns == 0 && columns % group_size == 0,
             "group_size", "is not a multiple of 32 that divides the width");
   }
   return {encoding, group_size};
+}
+
+// Reads `encoding, group_size`.
+static inline std::pair<Encoding, int> read_encoding(Reader& in, int width) {
+  const int64_t index = in.any_integer();
+  return checked_encoding(index, in.any_integer(), width);
 }
 
 }  // namespace nibble::operands

@@ -11,9 +11,11 @@
 namespace nibble {
 
 void embedding_v1(Arguments& arguments, Executor& executor);
+void embedding_v2(Arguments& arguments, Executor& executor);
 void linear_v1(Arguments& arguments, Executor& executor);
 void linear_v2(Arguments& arguments, Executor& executor);
 void linear_v3(Arguments& arguments, Executor& executor);
+void linear_v4(Arguments& arguments, Executor& executor);
 void rope_v1(Arguments& arguments, Executor& executor);
 void rope_v2(Arguments& arguments, Executor& executor);
 void attention_v1(Arguments& arguments, Executor& executor);
@@ -36,9 +38,11 @@ struct Operator {
 // Released files call these by name, so an operator's meaning never changes: add a version.
 inline constexpr Operator kOperators[] = {
     {"nibblelm::embedding_v1.out", 7, embedding_v1},
+    {"nibblelm::embedding_v2.out", 6, embedding_v2},
     {"nibblelm::linear_v1.out", 10, linear_v1},
     {"nibblelm::linear_v2.out", 11, linear_v2},
     {"nibblelm::linear_v3.out", 12, linear_v3},
+    {"nibblelm::linear_v4.out", 9, linear_v4},
     {"nibblelm::rope_v1.out", 2, rope_v1},
     {"nibblelm::rope_v2.out", 3, rope_v2},
     {"nibblelm::attention_v1.out", 15, attention_v1, /*the cache*/ 6},

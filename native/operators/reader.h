@@ -76,8 +76,9 @@ class Reader {
     return copy;
   }
 
+  int64_t any_integer() { return arguments_.integer(next_++); }  // for the caller to check
   int integer(const char* name, int64_t least, int64_t most) {
-    return in_range(name, arguments_.integer(next_++), least, most);
+    return in_range(name, any_integer(), least, most);
   }
 
   float number() { return static_cast<float>(arguments_.number(next_++)); }

@@ -22,7 +22,7 @@ constexpr int kTaskValues = 1 << 13;
 RowTable read_table(Reader& in, int width) {
   const auto table = in.array<uint8_t>("table", {kAny, kAny});
   const auto [encoding, group_size] = read_encoding(in, width);
-  require(encoding != encoding_of<Int4i>(), "table", "has integer scales");
+  require(!has_integer_scales(encoding), "table", "has integer scales");
   const int64_t bytes = panel_bytes(encoding, round_up(width, kBlockColumns), group_size);
   require(table.sizes[1] == bytes / kPanelRows, "table",
           "has the wrong size for its encoding, group size and width");

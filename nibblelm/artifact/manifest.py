@@ -23,10 +23,10 @@ OPTIONAL_TEXT_KEYS = (*_BINDING_TEXT_KEYS, "shown_ids")  # a file may lack them
 _OPERATOR_VERSIONS = {
     "add_normed": 1,
     "attention": 2,
-    "embedding": 1,
+    "embedding": 2,
     "gated_delta": 1,
     "layer_input": 1,
-    "linear": 3,
+    "linear": 4,
     "rope": 2,
     "select_rows": 1,
     "shared_attention": 1,
@@ -40,7 +40,8 @@ FEATURES = frozenset(
         "backend:fused",
         "backend:xnnpack",
         *(f"cache:{name}" for name in ("attention", "groups", "masked", "state")),
-        *(f"encoding:{name}" for name in ("int4", "int4i", "int8", "fp32", "fp16", "bf16")),
+        *(f"encoding:{name}" for name in ("int8", "fp32", "fp16", "bf16")),
+        *(f"encoding:int{bits}{scales}" for bits in (3, 4, 5, 6) for scales in ("", "i")),
         *(
             f"operator:{name}_v{version}"
             for name, newest in _OPERATOR_VERSIONS.items()
@@ -100,7 +101,7 @@ def with_template(text: TextConfig, source: str | None) -> TextConfig:
 @dataclass(frozen=True)
 class StoredMatrix:
     name: str  # "embedding", "head", LAYER_TABLE, or "layers.N." and the name of a linear
-    encoding: str  # int4, int4i, int8, fp32, fp16 or bf16
+    encoding: str  # a codec's name, such as int4, int5i or bf16
     rows: Count
     columns: Count
     group_size: Count | None  # None for floats

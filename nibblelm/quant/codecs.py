@@ -5,6 +5,7 @@ Recipes name them before PyTorch is loaded, so this module imports it only where
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -52,13 +53,18 @@ class IntegerCodec:
     highest: int
     wider: IntegerCodec | None = None  # what a budget may buy in its place
 
-    scale_bytes: ClassVar[int] = 2  # of each group
+    scale_bits: ClassVar[int] = 16  # of each group
     row_scale_bytes: ClassVar[int] = 0
     input_block: ClassVar[int | None] = 32  # inputs that share a scale; None for the whole token
 
     @property
     def needs_calibration(self) -> bool:
         return self.wider is not None  # the widest leaves nothing to gain
+
+    def row_bytes(self, columns: int, group_size: int) -> int:
+        """Of a row of whole groups, with its scales."""
+        scale_bytes = -(-(columns // group_size) * self.scale_bits // 8)
+        return self.row_scale_bytes + scale_bytes + columns * self.bits // 8
 
     def scale_dtype(self, rule: ScaleRule) -> torch.dtype:
         return rule.dtype
@@ -72,25 +78,20 @@ class IntegerCodec:
         return rule.storable(groups.abs().amax(-1, keepdim=True) / self.highest)
 
     def candidate_scales(self, likely: Tensor, rule: ScaleRule) -> Tensor:
-        """[rows] -> [candidates, rows]: magnitudes around `likely` that are worth a trial."""
+        """[rows] -> [candidates, rows]: scales around `likely` that are worth a trial."""
         import torch
 
-        return rule.storable(torch.linspace(0.89, 1.10, 8)[:, None] * likely)
+        return rule.storable(torch.linspace(0.89, 1.10, 8)[:, None] * likely.abs()).copysign(likely)
 
     def nearest(self, groups: Tensor, scales: Tensor) -> Tensor:
         return (groups / scales).round_().clamp_(self.lowest, self.highest)
 
-    def pack(self, codes: Tensor) -> Tensor:
-        """[..., columns] int8 codes to the bytes that the kernels read, four for each lane."""
-        return codes
 
-    def unpack(self, packed: Tensor) -> Tensor:
-        return packed
+class NarrowCodec(IntegerCodec):
+    """So few levels that the extra one on the negative side is worth using."""
 
-
-class NibbleCodec(IntegerCodec):
-    # Where a group's largest weight may land under an unsigned scale, in steps from zero.
-    REACHES = (7.5, 7.0, 8.0, 8.5)
+    # How far past the highest code a group's largest weight may land, under an unsigned scale.
+    OVERSHOOTS = (0.5, 0.0, 1.0, 1.5)
 
     def choose_scales(self, groups: Tensor, rule: ScaleRule) -> Tensor:
         import torch
@@ -101,36 +102,34 @@ class NibbleCodec(IntegerCodec):
             # The largest weight goes to the negative side, which has the extra level. A search from
             # here lowers the weights' error but raises the model's KL, so there is none.
             return torch.where(high > -low, -1.0, 1.0) * rule.storable(peak / -self.lowest)
+        candidates = (rule.storable(peak / (self.highest + it)) for it in self.OVERSHOOTS)
+        return self._least_error(groups, candidates)
+
+    def _least_error(self, groups: Tensor, candidates: Iterable[Tensor]) -> Tensor:
+        """For each group, the best of some [..., 1] scales."""
+        import torch
 
         def error(scales: Tensor) -> Tensor:
             residual = self.nearest(groups, scales).mul_(scales).sub_(groups)
             return residual.square_().sum(-1, keepdim=True)
 
-        candidates = [rule.storable(peak / reach) for reach in self.REACHES]
-        best = torch.cat([error(scales) for scales in candidates], -1).argmin(-1, keepdim=True)
-        return torch.cat(candidates, -1).gather(-1, best)
-
-    def pack(self, codes: Tensor) -> Tensor:
-        low, high = (codes - self.lowest).view(*codes.shape[:-1], -1, 2, 4).unbind(-2)
-        return (low | high << 4).flatten(-2)
-
-    def unpack(self, packed: Tensor) -> Tensor:
-        import torch
-
-        quads = torch.unflatten(packed, -1, (-1, 4))
-        return (torch.cat([quads, quads >> 4], dim=-1) & 15).flatten(-2) + self.lowest
+        tried = list(candidates)
+        best = torch.cat([error(scales) for scales in tried], -1).argmin(-1, keepdim=True)
+        return torch.cat(tried, -1).gather(-1, best)
 
 
-class IntegerScaleCodec(NibbleCodec):
+@dataclass(frozen=True)
+class IntegerScaleCodec(NarrowCodec):
     """A group's scale is a whole number, its multiplier, and each row has one float scale.
 
     A code times its multiplier fits int8, and a token's inputs share one scale. So the product of a
     row and a token is one exact integer sum, which never stops for floats.
     """
 
-    scale_bytes, row_scale_bytes, input_block = 1, 2, None
+    multipliers: tuple[int, ...] = ()  # in order. A file holds each group's index in this table.
 
-    MAX_MULTIPLIER = 15
+    scale_bits, row_scale_bytes, input_block = 4, 2, None
+
     MAX_WIDTH = 2**17  # so that a row's sum fits int32
 
     def scale_dtype(self, rule: ScaleRule) -> torch.dtype:
@@ -141,28 +140,46 @@ class IntegerScaleCodec(NibbleCodec):
     def choose_row_scales(self, weight: Tensor, rule: ScaleRule) -> Tensor:
         """Under the largest multiplier, a row's largest weight lands on the outermost code."""
         low, high = weight.aminmax(dim=1, keepdim=True)
-        return rule.storable(high.maximum(-low).float() / (-self.lowest * self.MAX_MULTIPLIER))
+        peak = high.where(high > -low, low).float() / (self.lowest * self.multipliers[-1])
+        return rule.storable(peak.abs()).copysign(peak)
 
     def choose_scales(self, groups: Tensor, rule: ScaleRule) -> Tensor:
-        multipliers = super().choose_scales(groups, rule)
-        return multipliers.abs().round().clamp(1, self.MAX_MULTIPLIER).copysign(multipliers)
+        """The table is coarse, so the multiplier nearest to the ideal scale may clip a lot."""
+        shape = (*groups.shape[:-1], 1)
+        return self._least_error(groups, (groups.new_full(shape, it) for it in self.multipliers))
 
     def candidate_scales(self, likely: Tensor, rule: ScaleRule) -> Tensor:
-        middle = (1.02 * likely).round().clamp(2, self.MAX_MULTIPLIER - 1)
-        return middle + middle.new_tensor([[-1], [0], [1]])
+        table = likely.new_tensor(self.multipliers)
+        return table[(table[:, None] - 1.02 * likely).abs().topk(3, dim=0, largest=False).indices]
 
 
 Codec = IntegerCodec | FloatCodec
 
 INT8 = IntegerCodec("int8", 8, -127, 127)
-INT4 = NibbleCodec("int4", 4, -8, 7, wider=INT8)
-INT4I = IntegerScaleCodec("int4i", 4, -8, 7, wider=INT8)
+INT3 = NarrowCodec("int3", 3, -4, 3, wider=INT8)
+INT4 = NarrowCodec("int4", 4, -8, 7, wider=INT8)
+INT5 = NarrowCodec("int5", 5, -16, 15, wider=INT8)
+INT6 = NarrowCodec("int6", 6, -32, 31, wider=INT8)
+
+# native/kernels/codecs.h has the same tables.
+_UP_TO_4_BITS = (-15, -13, -11, -10, -9, -8, -7, -5, 4, 6, 8, 9, 10, 12, 14, 16)
+INT3I = IntegerScaleCodec("int3i", 3, -4, 3, INT8, multipliers=_UP_TO_4_BITS)
+INT4I = IntegerScaleCodec("int4i", 4, -8, 7, INT8, multipliers=_UP_TO_4_BITS)
+INT5I = IntegerScaleCodec("int5i", 5, -16, 15, INT8, multipliers=(*range(-7, 0), *range(1, 9)))
+INT6I = IntegerScaleCodec("int6i", 6, -32, 31, INT8, multipliers=(-3, -2, -1, 1, 2, 3, 4))
+
 FP32 = FloatCodec("fp32", 32, "float32")
 FP16 = FloatCodec("fp16", 16, "float16")
 BF16 = FloatCodec("bf16", 16, "bfloat16")
 
-CODECS: tuple[Codec, ...] = (INT4, INT8, FP32, FP16, BF16, INT4I)  # operators take the index
-INTEGER_CODECS = {codec.bits: codec for codec in (INT4, INT8)}  # what a bit width means
+# Operators take the index.
+CODECS: tuple[Codec, ...] = (
+    *(INT4, INT8, FP32, FP16, BF16),
+    *(INT4I, INT3, INT5, INT6, INT3I, INT5I, INT6I),
+)
+# What a bit width means, with each kind of scale.
+INTEGER_CODECS = {codec.bits: codec for codec in (INT3, INT4, INT5, INT6, INT8)}
+INTEGER_SCALE_CODECS = {codec.bits: codec for codec in (INT3I, INT4I, INT5I, INT6I)}
 FLOAT_CODECS = {codec.name: codec for codec in CODECS if isinstance(codec, FloatCodec)}
 
 

@@ -128,4 +128,4 @@ def _candidate_scales(wanted: Tensor, codec: IntegerCodec, rule: ScaleRule) -> T
     below, above = torch.where(signs < 0, high, -low), torch.where(signs < 0, -low, high)
     unclipped = torch.maximum(below / (0.5 - codec.lowest), above / (0.5 + codec.highest))
     # The longer a group, the rarer its largest weight, and the more it pays to clip it.
-    return signs * codec.candidate_scales(unclipped * (BLOCK / len(wanted)) ** 0.05, rule)
+    return codec.candidate_scales(signs * unclipped * (BLOCK / len(wanted)) ** 0.05, rule)

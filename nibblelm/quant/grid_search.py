@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from nibblelm.models.grid import GridMatrix
-from nibblelm.quant.codecs import INTEGER_CODECS
 
+BIT_WIDTHS = (4, 8)  # what training uses, and every back end stores. Others fit the next wider.
 SMALLEST_GROUP = 16  # a few weights would lie on some grid by chance
 SAMPLE_ROWS = 16
 _CHUNK_WEIGHTS = 2**18  # tried at once, each candidate counted
@@ -26,10 +26,10 @@ def find_grid(weight: Tensor) -> GridMatrix | None:
         return None
     dtype = _precision(sample)
     # Part of a group lies on the widest grid, whatever the group's own. Ordinary weights end here.
-    if _fit(sample[:, :SMALLEST_GROUP], SMALLEST_GROUP, max(INTEGER_CODECS), dtype) is None:
+    if _fit(sample[:, :SMALLEST_GROUP], SMALLEST_GROUP, max(BIT_WIDTHS), dtype) is None:
         return None
     sizes = [size for size in range(columns, SMALLEST_GROUP - 1, -1) if columns % size == 0]
-    for bits in sorted(INTEGER_CODECS):
+    for bits in BIT_WIDTHS:
         for size in sizes:
             if _fit(sample, size, bits, dtype) and (found := _fit(weight, size, bits, dtype)):
                 return found

@@ -10,8 +10,8 @@ from nibblelm._native import call_operator
 from nibblelm.models.decoder import float_linear
 from nibblelm.models.device import CPU
 from nibblelm.models.weights import Linear
-from nibblelm.quant.matrix import Matrix, as_float
-from nibblelm.quant.packing import pack
+from nibblelm.quant.matrix import Matrix, RangedMatrix, as_float, ranges_of
+from nibblelm.quant.packing import pack_ranges
 from nibblelm.runtime.threads import choose_threads
 
 STEP_TOKENS = 256
@@ -24,9 +24,9 @@ def fastest_linear(linear: Linear[Matrix], device: torch.device) -> Callable[[Te
         floats = Linear(as_float(matrix).to(device), bias)
         return lambda x: float_linear(x, floats)
 
-    packed, rows = pack(matrix), len(matrix.codes)
-    weight = (packed.panels.numpy(), packed.encoding, packed.group_size)
-    arguments = (rows, False, *weight, None, 0.0, None, None, matrix.hadamard)
+    packed, rows = pack_ranges(RangedMatrix(ranges_of(matrix))), matrix.rows
+    weight = (packed.panels.numpy(), packed.ranges.numpy())
+    arguments = (rows, *weight, None, 0.0, None, None, matrix.hadamard)
     threads = min(torch.get_num_threads(), choose_threads(None))
     kernels = os.environ.get("NIBBLELM_KERNELS", "")
 
@@ -35,7 +35,7 @@ def fastest_linear(linear: Linear[Matrix], device: torch.device) -> Callable[[Te
         steps = (it.flatten(0, -2).contiguous().split(STEP_TOKENS) for it in (x, y))
         for inputs, outputs in zip(*steps, strict=True):
             call = (inputs.numpy(), *arguments)
-            outputs.numpy()[:] = call_operator("linear_v2", call, threads, kernels)
+            outputs.numpy()[:] = call_operator("linear_v4", call, threads, kernels)
         return y if bias is None else y.add_(bias)
 
     return product

@@ -28,6 +28,10 @@ class QuantizedMatrix:
     hadamard: int = 0
 
     @property
+    def rows(self) -> int:
+        return len(self.codes)
+
+    @property
     def group_size(self) -> int:
         return self.codes.shape[1] // self.scales.shape[1]
 
@@ -38,12 +42,45 @@ class QuantizedMatrix:
         return hadamard((groups * scales[..., None]).flatten(1)[:, : self.columns], self.hadamard)
 
 
-Matrix = QuantizedMatrix | Tensor
+@dataclass(frozen=True)
+class RangedMatrix:
+    """Consecutive ranges of rows, each with a codec and a group size of its own.
+
+    To be stored, every range but the last must be whole panels.
+    """
+
+    ranges: tuple[QuantizedMatrix, ...]
+
+    def __post_init__(self) -> None:
+        if len({(it.columns, it.hadamard) for it in self.ranges}) != 1:
+            raise ValueError("a matrix's ranges must have the same columns and Hadamard transform")
+
+    @property
+    def rows(self) -> int:
+        return sum(it.rows for it in self.ranges)
+
+    @property
+    def columns(self) -> int:
+        return self.ranges[0].columns
+
+    @property
+    def hadamard(self) -> int:
+        return self.ranges[0].hadamard
+
+    def dequantize(self) -> Tensor:
+        return torch.cat([it.dequantize() for it in self.ranges])
+
+
+Matrix = QuantizedMatrix | RangedMatrix | Tensor
 """A tensor here is float32, float16 or bfloat16, and is stored as it is."""
 
 
-def codec_of(matrix: Matrix) -> Codec:
+def codec_of(matrix: QuantizedMatrix | Tensor) -> Codec:
     return float_codec(matrix.dtype) if isinstance(matrix, Tensor) else matrix.codec
+
+
+def ranges_of(matrix: QuantizedMatrix | RangedMatrix) -> tuple[QuantizedMatrix, ...]:
+    return matrix.ranges if isinstance(matrix, RangedMatrix) else (matrix,)
 
 
 def as_float(matrix: Matrix) -> Tensor:
@@ -53,6 +90,20 @@ def as_float(matrix: Matrix) -> Tensor:
 def select_rows(matrix: Matrix, rows: Tensor | slice) -> Matrix:
     if isinstance(matrix, Tensor):
         return matrix[rows]
+    if isinstance(matrix, QuantizedMatrix):
+        return _select(matrix, rows)
+
+    # Each run of rows from one range becomes a range.
+    starts = torch.tensor([0, *(it.rows for it in matrix.ranges[:-1])]).cumsum(0)
+    chosen = torch.arange(matrix.rows)[rows]
+    owners = torch.bucketize(chosen, starts, right=True) - 1
+    run_owners, lengths = owners.unique_consecutive(return_counts=True)
+    runs = zip(run_owners.tolist(), (chosen - starts[owners]).split(lengths.tolist()), strict=True)
+    ranges = tuple(_select(matrix.ranges[owner], own_rows) for owner, own_rows in runs)
+    return RangedMatrix(ranges or (_select(matrix.ranges[0], chosen),))
+
+
+def _select(matrix: QuantizedMatrix, rows: Tensor | slice) -> QuantizedMatrix:
     row_scales = None if matrix.row_scales is None else matrix.row_scales[rows]
     return replace(
         matrix, codes=matrix.codes[rows], scales=matrix.scales[rows], row_scales=row_scales

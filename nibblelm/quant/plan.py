@@ -32,7 +32,7 @@ class Format:
         codec, rows, columns = self.codec, rows + -rows % BLOCK, columns + -columns % BLOCK
         row_bytes = columns * codec.bits // 8
         if isinstance(codec, IntegerCodec) and self.group_size:
-            row_bytes += codec.row_scale_bytes + columns // self.group_size * codec.scale_bytes
+            row_bytes = codec.row_bytes(columns, self.group_size)
         return rows * row_bytes
 
 
@@ -45,6 +45,11 @@ class Storage:
     shared_table: bool = True  # if not, a tied table is stored for the lookup and for the head
 
     def quantized(self, spec: ModelSpec, name: str, scheme: Scheme, width: int) -> Format:
+        if scheme.codec in self.lacking:
+            raise NibbleError(
+                f"The recipe puts {name} in {scheme.codec.name}, which this back end cannot store. "
+                "Use a bitwidth of 4 or 8, or --backend fused."
+            )
         padded = width + -width % BLOCK
         asked = scheme.group_size or padded
         sizes = range(BLOCK, min(asked, padded) + 1, BLOCK)

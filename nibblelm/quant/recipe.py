@@ -161,8 +161,10 @@ def _options(name: str, given: object) -> _Options:
 
 def _scheme(name: str, options: _Options) -> Scheme:
     if options.bitwidth not in INTEGER_CODECS:
-        widths = " or ".join(map(str, INTEGER_CODECS))
-        raise NibbleError(f"The recipe's {name!r} has bitwidth {options.bitwidth}. Use {widths}.")
+        widths = ", ".join(map(str, INTEGER_CODECS))
+        raise NibbleError(
+            f"The recipe's {name!r} has bitwidth {options.bitwidth}. Use one of {widths}."
+        )
     if options.has_weight_zeros:
         raise NibbleError(
             f"The recipe's {name!r} sets has_weight_zeros, but weights here are symmetric. "

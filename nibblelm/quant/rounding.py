@@ -14,7 +14,7 @@ from nibblelm.models.spec import Block, ModelSpec
 from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights, is_finite
 from nibblelm.quant.codecs import FloatCodec, IntegerCodec, ScaleRule, float_codec
 from nibblelm.quant.hadamard import hadamard
-from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix
+from nibblelm.quant.matrix import BLOCK, Matrix, QuantizedMatrix, ranges_of
 from nibblelm.quant.plan import Format
 
 CHUNK_WEIGHTS = 2**17  # rounded at once: the fp32 temporaries stay in cache
@@ -71,7 +71,9 @@ def checked(name: str, matrix: Matrix) -> Matrix:
         if not is_finite(matrix):
             encoding = float_codec(matrix.dtype).name
             raise NibbleError(f"{name} overflows {encoding}. Export with --dtype fp32.")
-    elif not is_finite(matrix.scales if matrix.row_scales is None else matrix.row_scales):
+    elif not all(
+        is_finite(it.scales if it.row_scales is None else it.row_scales) for it in ranges_of(matrix)
+    ):
         raise NibbleError(
             f"{name} has weights so large that their scales overflow 16 bits. "
             "Check the checkpoint, or export with --quantize none."

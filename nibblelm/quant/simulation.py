@@ -4,33 +4,44 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from nibblelm.models.decoder import (
     block_forward,
     capped,
     first_carry,
+    float_linear,
     head_inputs,
     head_matrix,
     into_stream,
 )
 from nibblelm.models.weights import Linear, Weights
-from nibblelm.quant.matrix import Matrix, QuantizedMatrix, as_float, select_rows
+from nibblelm.quant.matrix import Matrix, QuantizedMatrix, as_float, ranges_of, select_rows
 
 HEAD_ROWS = 8192  # made float at once
+
+InputRounding = Callable[[Tensor, QuantizedMatrix], Tensor]
+
+
+def simulated_linear(x: Tensor, linear: Linear[Matrix], round_inputs: InputRounding) -> Tensor:
+    """Each range of rows has the inputs rounded as its own codec asks."""
+    if isinstance(linear.weight, Tensor):
+        return float_linear(x, Linear(linear.weight.float(), linear.bias))
+    ranges = ranges_of(linear.weight)
+    parts = [float_linear(round_inputs(x, it), Linear(it.dequantize())) for it in ranges]
+    y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+    return y if linear.bias is None else y.add_(linear.bias.to(y))
 
 
 def simulated_logits(
     weights: Weights[Matrix],
     tokens: Tensor,
-    round_inputs: Callable[[Tensor, QuantizedMatrix], Tensor],
+    round_inputs: InputRounding,
     start: int = 0,
 ) -> Tensor:
     """[batch, T] token ids -> [batch, T - start, vocabulary], a block at a time."""
 
     def linear(x: Tensor, linear: Linear[Matrix]) -> Tensor:
-        x = x if isinstance(linear.weight, Tensor) else round_inputs(x, linear.weight)
-        return functional.linear(x, as_float(linear.weight), linear.bias)
+        return simulated_linear(x, linear, round_inputs)
 
     spec = weights.spec
     x = as_float(select_rows(weights.embedding(), tokens.flatten())).view(*tokens.shape, -1)

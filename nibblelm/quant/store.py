@@ -12,7 +12,7 @@ from nibblelm.models.spec import Block, ModelSpec
 from nibblelm.models.weights import BlockWeights, Head, Linear, TableBasis, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.codecs import CODECS
-from nibblelm.quant.matrix import Matrix, QuantizedMatrix
+from nibblelm.quant.matrix import Matrix, QuantizedMatrix, RangedMatrix
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,6 @@ class WeightStore:
         return self.folder / (part if isinstance(part, str) else part.name_of(part.mixer.kind))
 
     def _load(self, part: str | Block[Mixer]) -> Any:
-        parts = [BlockWeights, Head, Linear, QuantizedMatrix, TableBasis]
+        parts = [BlockWeights, Head, Linear, QuantizedMatrix, RangedMatrix, TableBasis]
         with torch.serialization.safe_globals([*parts, *map(type, CODECS)]):
             return torch.load(self._path(part), weights_only=True, mmap=True)

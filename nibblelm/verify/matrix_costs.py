@@ -17,13 +17,13 @@ from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.models.backward import Trace, logit_gradient
-from nibblelm.models.decoder import float_linear, head_inputs, head_matrix, into_stream
+from nibblelm.models.decoder import head_inputs, head_matrix, into_stream
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.activations import round_inputs
 from nibblelm.quant.matrix import Matrix, as_float, select_rows
 from nibblelm.quant.rotation import RotatedWeights
-from nibblelm.quant.simulation import HEAD_ROWS
+from nibblelm.quant.simulation import HEAD_ROWS, simulated_linear
 from nibblelm.verify.float_reference import FloatReference
 from nibblelm.verify.perplexity import first_scored
 from nibblelm.verify.stored_matrices import StoredMatrices
@@ -117,8 +117,7 @@ class CostEstimator:
 
 def _product(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     """As the kernels compute it."""
-    x = x if isinstance(matrix, Tensor) else round_inputs(x, matrix)
-    return float_linear(x, Linear(as_float(matrix), bias))
+    return simulated_linear(x, Linear(matrix, bias), round_inputs)
 
 
 def _cost(changes: Tensor) -> float:

@@ -12,17 +12,18 @@ from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.quant.hadamard import hadamard
-from nibblelm.quant.matrix import Matrix
-from nibblelm.quant.packing import PackedMatrix, unpack
+from nibblelm.quant.matrix import Matrix, RangedMatrix
+from nibblelm.quant.packing import PackedMatrix, PackedRanges, unpack, unpack_ranges
 
 
 class _Place(NamedTuple):
     offset: int  # in the file
-    shape: tuple[int, ...]  # panels, bytes
-    encoding: int
-    group_size: int
+    shape: tuple[int, ...]  # panels, bytes. With ranges, only bytes.
     swiglu: bool
     hadamard: int
+    encoding: int = 0
+    group_size: int = 0
+    ranges: Tensor | None = None  # in place of those two
 
 
 class StoredMatrices:
@@ -53,6 +54,9 @@ class StoredMatrices:
         stored, place = self._stored[name], self._places[name]
         data = np.fromfile(self._path, np.uint8, stored.bytes, offset=place.offset)
         panels = torch.from_numpy(data).view(place.shape)
+        if place.ranges is not None:
+            ranged = unpack_ranges(PackedRanges(panels, place.ranges), stored.rows, stored.columns)
+            return RangedMatrix(tuple(replace(it, hadamard=place.hadamard) for it in ranged.ranges))
         packed = PackedMatrix(panels, place.encoding, place.group_size)
         matrix = unpack(packed, stored.rows, stored.columns, swiglu=place.swiglu)
         if isinstance(matrix, Tensor):
@@ -78,17 +82,25 @@ def _find_places(artifact: Artifact) -> tuple[list[_Place], _Place | None]:
     plan, constants = program.execution_plan[0], program.constant_segment
     start = header.segment_base_offset + program.segments[constants.segment_index].offset
 
+    def offset_of(tensor: Any) -> int:
+        return int(start + constants.offsets[tensor.data_buffer_idx])
+
     def place(arguments: list[Any], first: int, swiglu: bool = False, hadamard: int = 0) -> _Place:
-        weight, encoding, group_size = arguments[first : first + 3]
-        offset, shape = start + constants.offsets[weight.data_buffer_idx], tuple(weight.sizes)
-        return _Place(offset, shape, encoding.int_val, group_size.int_val, swiglu, hadamard)
+        weight, second, third = arguments[first : first + 3]
+        found = _Place(offset_of(weight), tuple(weight.sizes), swiglu, hadamard)
+        if len(weight.sizes) == 2:
+            return found._replace(encoding=second.int_val, group_size=third.int_val)
+        table = np.fromfile(artifact.path, np.int32, 3 * second.sizes[0], offset=offset_of(second))
+        return found._replace(ranges=torch.from_numpy(table).view(-1, 3))
 
     places, layer_table = [], None
     for call in (instruction.instr_args for instruction in plan.chains[0].instructions):
         operator = plan.operators[call.op_index].name.removeprefix("nibblelm::")
         arguments = [plan.values[index].val for index in call.args]
-        if operator == "embedding_v1":
+        if operator.startswith("embedding_"):
             places.append(place(arguments, 3))
+        elif operator == "linear_v4":
+            places.append(place(arguments, 2, hadamard=arguments[8].int_val))
         elif operator.startswith("linear_"):
             size = 0 if operator == "linear_v1" else arguments[10].int_val
             places.append(place(arguments, 3, arguments[2].bool_val, size))

@@ -7,13 +7,12 @@ import torch
 
 from nibblelm import _native
 from nibblelm.export.fused import operators
-from nibblelm.quant.codecs import (
-    FLOAT_CODECS,
-    INT4I,
-    INTEGER_CODECS,
-)
-from nibblelm.quant.matrix import QuantizedMatrix
-from nibblelm.quant.packing import into_panels, pack
+from nibblelm.quant.codecs import CODECS, FLOAT_CODECS, IntegerScaleCodec
+from nibblelm.quant.matrix import QuantizedMatrix, RangedMatrix
+from nibblelm.quant.packing import into_panels, pack, pack_ranges
+
+BY_NAME = {codec.name: codec for codec in CODECS}
+QUANTIZED = [name for name in BY_NAME if name not in FLOAT_CODECS]
 
 every_kernel = pytest.mark.parametrize("kernels", _native.supported_kernels())
 
@@ -32,16 +31,36 @@ def random_matrix(rng, encoding, rows, columns):
         return torch.randn(rows, columns).to(FLOAT_CODECS[encoding].dtype)
     blocks = -(-columns // 32)
     groups = rng.choice([n for n in range(1, blocks + 1) if blocks % n == 0])
-    bits = int(encoding[3])
+    codec = BY_NAME[encoding]
+    bits = codec.bits
     codes = torch.randint(
         -(2 ** (bits - 1)), 2 ** (bits - 1), (rows, blocks * 32), dtype=torch.int8
     )
-    if encoding == INT4I.name:
-        multipliers = torch.randint(-15, 16, (rows, groups), dtype=torch.int8)
+    if isinstance(codec, IntegerScaleCodec):
+        table = torch.tensor(codec.multipliers, dtype=torch.int8)
+        multipliers = table[torch.randint(len(table), (rows, groups))]
         row_scales = (torch.randn(rows, 1) / 32).half().float()
-        return QuantizedMatrix(codes, multipliers, INT4I, columns, row_scales)
+        return QuantizedMatrix(codes, multipliers, codec, columns, row_scales)
     scales = (torch.randn(rows, groups) / 2 ** (bits - 2)).half()
-    return QuantizedMatrix(codes, scales, INTEGER_CODECS[bits], columns)
+    return QuantizedMatrix(codes, scales, codec, columns)
+
+
+def random_ranges(rng, columns):
+    """Every quantized encoding once, in any order, with a last panel that may be padded."""
+    encodings = rng.sample(QUANTIZED, len(QUANTIZED))
+    rows = [*(32 * rng.choice([1, 2, 5]) for _ in encodings[1:]), rng.choice([1, 32, 70])]
+    parts = zip(encodings, rows, strict=True)
+    return RangedMatrix(tuple(random_matrix(rng, *part, columns) for part in parts))
+
+
+def ranged_linear_call(seed, tokens):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    matrix = random_ranges(rng, rng.choice([50, 96, 288]))
+    packed, x = pack_ranges(matrix), torch.randn(tokens, matrix.columns)
+    bias = into_panels(torch.randn(matrix.rows, 1), swiglu=False).flatten()
+    residual = torch.randn(tokens, matrix.rows)
+    return [x, matrix.rows, packed.panels, packed.ranges, None, 1e-5, bias, residual, 0]
 
 
 def linear_call(seed, encoding, tokens=None, widths=(7, 32, 50, 96, 288)):

@@ -21,6 +21,7 @@ using Floats = std::vector<float>;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kSeeds = 60;
+constexpr int kLinearKinds = kEncodings + 2;  // the last two have ranges
 
 // Sets differ only in fusing multiply-adds and in the order of sums. Relative to the largest value.
 constexpr float kTolerance = 2e-5f;
@@ -52,31 +53,47 @@ void append(std::vector<uint8_t>& bytes, T value) {
 }
 
 // `extreme` gives the codes of largest magnitude, which would overflow a sum that is too narrow.
-std::vector<uint8_t> random_weights(Random& random, const Matrix& m, bool extreme) {
-  std::vector<uint8_t> bytes;
-  while (static_cast<int64_t>(bytes.size()) < m.panels * m.panel_bytes) {
-    with_codec(m.encoding, [&](auto codec) {
-      if constexpr (codec.kQuantized) {
-        if (!codec.kIntegerScales || bytes.size() % m.panel_bytes == 0) {
-          for (float scale : random.reals(kPanelRows, 0.02f)) append(bytes, to_half(scale));
-        }
-        for (int row = 0; codec.kIntegerScales && row < kPanelRows; ++row) {
-          bytes.push_back(extreme ? 15 - row % 2 * 30 : random.between(-15, 15));
-        }
-        // An unsigned nibble is largest at 15, and a signed one at 0.
-        const int extreme_byte =
-            !decltype(codec)::Codes::kOffset ? 0x80 : random.between(0, 1) * 0xff;
-        for (int i = 0; i < m.group_size / kBlockColumns * codec.kBlockBytes; ++i) {
+void append_panel(std::vector<uint8_t>& bytes, Random& random, const Matrix& m, bool extreme) {
+  const size_t start = bytes.size();
+  const auto append_scales = [&] {
+    for (float scale : random.reals(kPanelRows, 0.02f)) append(bytes, to_half(scale));
+  };
+  with_codec(m.encoding, [&](auto codec) {
+    using Codec = decltype(codec);
+    if constexpr (Codec::kIntegerScales) {  // every index, in or past the table's values
+      append_scales();
+      while (bytes.size() < start + Codec::header_bytes(m.columns, m.group_size))
+        bytes.push_back(random.between(0, 255));
+    }
+    while (bytes.size() < start + m.panel_bytes) {
+      if constexpr (Codec::kQuantized) {
+        if (!Codec::kIntegerScales) append_scales();
+        // A narrow code is largest with all its bits set, or as a signed one with none.
+        const int extreme_byte = !Codec::Codes::kOffset ? 0x80 : random.between(0, 1) * 0xff;
+        for (int i = 0; i < m.group_size / kBlockColumns * Codec::kBlockBytes; ++i) {
           bytes.push_back(extreme ? extreme_byte : random.between(0, 255));
         }
       } else {
-        using Weight = typename decltype(codec)::Weight;
         const float x = random.real(1);
-        append(bytes, std::get<Weight>(std::tuple{x, to_half(x), to_bfloat16(x)}));
+        append(bytes, std::get<typename Codec::Weight>(std::tuple{x, to_half(x), to_bfloat16(x)}));
       }
-    });
+    }
+  });
+}
+
+// Cuts the panels at random, into ranges of any quantized encoding.
+Ranges random_ranges(Random& random, int panels, int columns, int largest_group) {
+  Ranges ranges;
+  for (int first = 0; first < panels;) {
+    const auto encoding = Encoding{random.between(0, kEncodings - 1)};
+    if (!is_quantized(encoding)) continue;
+    const int group_size = random.between(0, 1) ? kBlockColumns : largest_group;
+    const int count = std::min(panels - first, random.between(1, 5));
+    ranges.push_back({nullptr, encoding, columns, group_size, count,
+                      panel_bytes(encoding, columns, group_size), first});
+    first += count;
   }
-  return bytes;
+  return ranges;
 }
 
 Floats extreme_inputs(int tokens, int width) {
@@ -88,24 +105,31 @@ Floats extreme_inputs(int tokens, int width) {
 // Each case draws its problem from `seed`, and gives the kernel at most `chunk` tokens at a time.
 Floats run_linear(Executor& executor, int seed, int chunk) {
   Random random(seed);
-  const auto encoding = Encoding{seed % kEncodings};
-  const bool extreme = seed < kEncodings, swiglu = random.between(0, 1);
-  // From 12 tokens, 4-bit weights are unpacked ahead. Past kLongestRun that takes several runs.
+  const int kind = seed % kLinearKinds, round = seed / kLinearKinds;
+  const auto encoding = Encoding{kind};
+  const bool is_ranged = kind >= kEncodings;
+  const bool extreme = round < 2, swiglu = !is_ranged && random.between(0, 1);
+  // From 12 tokens, weights may be unpacked ahead. Past kLongestRun that takes several runs.
   constexpr int kTokenCounts[] = {15, 2, kLongestRun + 1, 33, 1, 12, 11, kLongestRun, 19, 6};
-  const int round = seed / kEncodings, tokens = kTokenCounts[round];
+  const int tokens = kTokenCounts[round];
   const bool is_long = tokens >= kLongestRun;
   const int group_size = kBlockColumns << random.between(0, 2);
   // Past 768 inputs, a panel with integer scales takes several strips.
-  const bool is_wide = encoding == encoding_of<Int4i>() && (is_long || round == 3);
+  const bool is_wide = (is_ranged || has_integer_scales(encoding)) && (is_long || round == 3);
   const int inputs = random.between(1, is_long ? 100 : 300) + is_wide * 800;
-  const int outputs = random.between(1, is_long ? 40 : 170);
+  const int outputs = random.between(1, is_long ? 40 : 170) + is_ranged * 160;
   const int columns = round_up(inputs, group_size);
   const int panels = ceil_div(outputs, swiglu ? kPanelRows / 2 : kPanelRows);
 
-  Matrix matrix{nullptr,    encoding, columns,
-                group_size, panels,   panel_bytes(encoding, columns, group_size)};
-  const std::vector<uint8_t> weights = random_weights(random, matrix, extreme);
-  matrix.data = weights.data();
+  Ranges matrix = is_ranged ? random_ranges(random, panels, columns, group_size)
+                            : Ranges{{nullptr, encoding, columns, group_size, panels,
+                                      panel_bytes(encoding, columns, group_size)}};
+  std::vector<std::vector<uint8_t>> weights(matrix.size());
+  for (size_t i = 0; i < matrix.size(); ++i) {
+    for (int panel = 0; panel < matrix[i].panels; ++panel)
+      append_panel(weights[i], random, matrix[i], extreme);
+    matrix[i].data = weights[i].data();
+  }
   const Floats x = extreme ? extreme_inputs(tokens, inputs) : random.reals(tokens * inputs);
   const Floats bias = random.reals(panels * kPanelRows), residual = random.reals(tokens * outputs);
   const bool biased = random.between(0, 1), adds = random.between(0, 1);
@@ -343,10 +367,11 @@ struct Case {
   const char* name;
   Floats (*run)(Executor&, int seed, int chunk);
   float tolerance;
+  int seeds = kSeeds;
 };
 
 constexpr Case kCases[] = {
-    {"linear", run_linear, kTolerance},
+    {"linear", run_linear, kTolerance, 10 * kLinearKinds},
     {"fp16 attention", run_attention<CacheType::kFp16>, kTolerance},
     {"int8 attention", run_attention<CacheType::kInt8>, kRoundedWeightTolerance},
     {"short convolution", run_short_conv, kTolerance},
@@ -377,14 +402,15 @@ int count_differences(const char* name, int threads) {
   Executor portable(1, "portable"), executor(1, name), threaded(threads, name);
   int differences = 0;
   for (const Case& c : kCases) {
-    for (int seed = 0; seed < kSeeds; ++seed) {
+    for (int seed = 0; seed < c.seeds; ++seed) {
       const auto expect = [&](bool holds, const char* otherwise) {
         if (!holds) std::printf("%s: %s, seed %d: %s\n", name, c.name, seed, otherwise);
         differences += !holds;
       };
       const Floats whole = c.run(executor, seed, kAllTokens);
       expect(close(whole, c.run(portable, seed, kAllTokens), c.tolerance), "differs from portable");
-      constexpr int kChunks[] = {1, 3, 1, 2, kAllTokens, 1, 13};  // out of step with the encodings
+      constexpr int kChunks[] = {1, 3,  1, 2, kAllTokens,
+                                 1, 13, 1, 5};  // out of step with the encodings
       const int chunk = kChunks[seed % std::size(kChunks)];
       expect(identical(whole, c.run(threaded, seed, chunk)), "depends on batch or threads");
     }

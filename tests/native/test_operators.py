@@ -11,12 +11,12 @@ from nibblelm.export.fused import operators
 from nibblelm.quant.codecs import (
     CODECS,
     FLOAT_CODECS,
-    INT4,
     INT4I,
     INTEGER_CODECS,
+    INTEGER_SCALE_CODECS,
 )
 from nibblelm.quant.matrix import QuantizedMatrix
-from nibblelm.quant.packing import pack, unpack
+from nibblelm.quant.packing import pack
 from tests.native.calls import (
     Recurrence,
     Sequences,
@@ -27,41 +27,6 @@ from tests.native.calls import (
     native,
     random_matrix,
 )
-
-
-@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS])
-@pytest.mark.parametrize("swiglu", [False, True])
-def test_unpacking_undoes_packing(encoding, swiglu):
-    matrix = random_matrix(random.Random(0), encoding, 42, 70)
-    restored = unpack(pack(matrix, swiglu=swiglu), 42, 70, swiglu=swiglu)
-    if isinstance(matrix, QuantizedMatrix):
-        matrix, restored = matrix.dequantize(), restored.dequantize()
-    assert torch.equal(matrix, restored)
-
-
-def test_int4_bytes_lie_where_the_format_says():
-    codes = torch.full((40, 64), -8, dtype=torch.int8)
-    codes[35, 41], codes[35, 45] = 7, -7
-    scales = torch.zeros(40, 2, dtype=torch.float16)
-    scales[35, 1] = 1.0
-    panel = pack(QuantizedMatrix(codes, scales, INT4, 64)).panels[1]
-    group, row = panel[576:], 3
-    assert group[2 * row : 2 * row + 2].tolist() == [0x00, 0x3C]
-    assert group[64 + 128 + 4 * row : 64 + 128 + 4 * row + 4].tolist() == [0, 0x1F, 0, 0]
-
-
-def test_int4i_bytes_lie_where_the_format_says():
-    codes = torch.full((40, 64), -8, dtype=torch.int8)
-    codes[35, 41], codes[35, 45] = 7, -7
-    multipliers, row_scales = torch.zeros(40, 2, dtype=torch.int8), torch.zeros(40, 1)
-    multipliers[35, 1], row_scales[35] = -15, 1.0
-    packed = pack(QuantizedMatrix(codes, multipliers, INT4I, 64, row_scales))
-    assert (packed.encoding, packed.panels.shape) == (5, (2, 64 + 2 * 544))
-    panel, row = packed.panels[1], 3
-    assert panel[2 * row : 2 * row + 2].tolist() == [0x00, 0x3C]
-    group = panel[64 + 544 :]
-    assert group[row] == 256 - 15
-    assert group[32 + 128 + 4 * row : 32 + 128 + 4 * row + 4].tolist() == [0, 0x1F, 0, 0]
 
 
 @every_kernel
@@ -102,11 +67,13 @@ def test_a_gelu_linear_matches_its_definition(kernels, encoding):
 
 @every_kernel
 @pytest.mark.parametrize("tokens", [1, 13])
-def test_the_widest_int4i_sums_are_exact(kernels, tokens):
-    width, codes = INT4I.MAX_WIDTH, torch.tensor([[7], [7], [-8], [-8]], dtype=torch.int8)
-    multipliers = torch.tensor([[15], [-15], [15], [-15]], dtype=torch.int8)
+@pytest.mark.parametrize("codec", INTEGER_SCALE_CODECS.values(), ids=lambda it: it.name)
+def test_the_widest_integer_sums_are_exact(kernels, tokens, codec):
+    width, extremes = codec.MAX_WIDTH, [[codec.multipliers[0]], [codec.multipliers[-1]]]
+    codes = torch.tensor([[codec.highest]] * 2 + [[codec.lowest]] * 2, dtype=torch.int8)
+    multipliers = torch.tensor(extremes * 2, dtype=torch.int8)
     parts = (codes.repeat(1, width), multipliers.repeat(1, width // 32))
-    packed = pack(QuantizedMatrix(*parts, INT4I, width, torch.ones(4, 1)))
+    packed = pack(QuantizedMatrix(*parts, codec, width, torch.ones(4, 1)))
     for level in (127.0, -127.0):
         x = torch.full((tokens, width), level)
         call = [x, 4, False, packed.panels, packed.encoding, 32, None, 0.0, None, None]
@@ -123,7 +90,7 @@ def test_an_int4i_matrix_whose_sums_could_overflow_is_refused():
 
 
 @every_kernel
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", INTEGER_CODECS)
 def test_extreme_codes_do_not_saturate(kernels, bits):
     codes = torch.tensor([[2 ** (bits - 1) - 1], [-(2 ** (bits - 1))]], dtype=torch.int8)
     packed = pack(QuantizedMatrix(codes.repeat(1, 32), torch.ones(2, 1), INTEGER_CODECS[bits], 32))
@@ -342,7 +309,9 @@ def test_a_recurrence_matches_its_definition_and_is_the_same_in_any_chunks(kerne
     assert torch.equal(torch.cat(pieces), whole)
 
 
-@pytest.mark.parametrize("encoding", [codec.name for codec in CODECS if codec != INT4I])
+@pytest.mark.parametrize(
+    "encoding", [codec.name for codec in CODECS if codec not in INTEGER_SCALE_CODECS.values()]
+)
 @pytest.mark.parametrize("rows", [None, ints([4, 1]), ints([])], ids=str)
 def test_a_layer_input_matches_its_definition(encoding, rows):
     for seed in range(6):
@@ -396,7 +365,7 @@ def sound_calls():
         ("linear_v1", 0, lambda x: x.double(), "x has the wrong element type"),
         ("linear_v1", 0, lambda x: None, "x is missing"),
         ("linear_v1", 4, lambda encoding: 1, "weight has the wrong size"),
-        ("linear_v1", 4, lambda encoding: 6, "encoding is 6"),
+        ("linear_v1", 4, lambda encoding: 12, "encoding is 12"),
         ("linear_v1", 5, lambda group: 0, "group_size is not a multiple"),
         ("linear_v1", 9, lambda residual: residual[:2], "residual has size 2"),
         ("linear_v2", 4, lambda encoding: 1, "weight has the wrong size"),

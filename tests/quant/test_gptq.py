@@ -88,6 +88,6 @@ def test_integer_scales_lose_little_to_float_ones(monkeypatch, columns, group_si
 
     assert error(matrix) < 1.25 * error(floats)
     assert matrix.scales.dtype == torch.int8
-    assert (matrix.scales.min(), matrix.scales.max()) == (-15, 15)
+    assert set(matrix.scales.unique().tolist()) <= set(INT4I.multipliers)
     stored = unpack(pack(matrix), *weight.shape)
     assert torch.equal(stored.dequantize(), matrix.dequantize())

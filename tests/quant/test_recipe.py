@@ -52,7 +52,7 @@ def test_dtype_flag_wins():
         ({"embedding": 4}, "embedding"),
         ({"embedding": {"group_size": 32}}, "group_size"),
         ({"embedding": {"groupsize": -5}}, "groupsize"),
-        ({"linear:a8wxdq": {"bitwidth": 3}}, "bitwidth 3"),
+        ({"linear:a8wxdq": {"bitwidth": 7}}, "bitwidth 7"),
         ({"linear:a8wxdq": {"has_weight_zeros": True}}, "has_weight_zeros"),
         ({"linear:int4": {}, "linear:int8": {}}, "would do nothing"),
         ({"precision": {"dtype": "fp8"}}, "fp8"),

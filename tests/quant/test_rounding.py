@@ -20,6 +20,7 @@ from nibblelm.quant.codecs import (
     INT4,
     INT4I,
     INTEGER_CODECS,
+    INTEGER_SCALE_CODECS,
     ScaleRule,
 )
 from nibblelm.quant.plan import Format, plan_formats
@@ -92,13 +93,26 @@ def test_bf16_and_its_fp32_copy_give_the_same_codes(bits):
 
 
 @pytest.mark.parametrize("hadamard", [0, 64])
-def test_integer_scales_round_nearly_as_well_and_in_the_weights_own_basis(hadamard):
-    weight = noise(50, 192)
+@pytest.mark.parametrize(("bits", "most"), [(3, 1.05), (4, 1.05), (5, 1.1), (6, 1.2)])
+def test_integer_scales_round_nearly_as_well_and_in_the_weights_own_basis(hadamard, bits, most):
+    """The wider the codes, the fewer multipliers keep their products within a byte."""
+    weight, codec = noise(50, 192), INTEGER_SCALE_CODECS[bits]
     weight[3] = 0
-    matrix = round_to_format(weight, Format(INT4I, 32, hadamard=hadamard), SIGNED)
-    floats = round_matrix(weight, INT4, 32, SIGNED)
-    assert matrix.dequantize().dist(weight) < 1.05 * floats.dequantize().dist(weight)
-    assert matrix.scales.abs().max() == 15 and not matrix.codes[3].any()
+    matrix = round_to_format(weight, Format(codec, 32, hadamard=hadamard), SIGNED)
+    floats = round_matrix(weight, INTEGER_CODECS[bits], 32, SIGNED)
+    assert matrix.dequantize().dist(weight) < most * floats.dequantize().dist(weight)
+    assert matrix.scales.max() == codec.multipliers[-1] and not matrix.codes[3].any()
+
+
+@pytest.mark.parametrize("bits", [3, 5, 6])
+@pytest.mark.parametrize("rule", [SIGNED, UNSIGNED])
+def test_each_further_bit_about_halves_the_error(bits, rule):
+    weight = noise(50, 192)
+    error, of_4_bits = (
+        round_matrix(weight, INTEGER_CODECS[it], 32, rule).dequantize().dist(weight)
+        for it in (bits, 4)
+    )
+    assert error / of_4_bits == pytest.approx(2.0 ** (4 - bits), rel=0.1)
 
 
 def test_a_row_scale_that_overflows_names_the_matrix():

@@ -23,48 +23,47 @@ struct Avx2 : Ymm {
     return sum;
   }
 
-  static NIBBLE_INLINE __m256i nibbles_of(const uint8_t* codes, int quad) {
-    return (__m256i)unsigned_quad<Ints>(Int4{}, codes, quad);
-  }
-
-  // A whole block adds up in int16, since 16 * 15 * 127 < 2^15.
-  template <int Tokens, int Width, class Nibbles>
-  static NIBBLE_INLINE void add_nibbles(const Nibbles& nibbles, const int8_t* x, ptrdiff_t stride,
-                                        Ints (&dots)[Tokens][Width]) {
+  // `stored(quad, v)` gives the codes as they are stored, whose products add up in int16 for a
+  // time.
+  template <class Codes, int Tokens, int Width, class Stored>
+  static NIBBLE_INLINE void add_stored(const Stored& stored, const int8_t* x, ptrdiff_t stride,
+                                       Ints (&dots)[Tokens][Width]) {
+    constexpr int kQuads = Codes::kProductsInShort / 2;
     __m256i pairs[Tokens][Width] = {};
     NIBBLE_UNROLL
-    for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
+    for (int quad = 0; quad < kBlockQuads; ++quad) {
       __m256i inputs[Tokens];
       NIBBLE_UNROLL
       for (int t = 0; t < Tokens; ++t) inputs[t] = quad_of(x + t * stride, quad);
       NIBBLE_UNROLL
       for (int v = 0; v < Width; ++v) {
-        const __m256i weights = nibbles(quad, v);
+        const auto weights = (__m256i)stored(quad, v);
         NIBBLE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
           const __m256i products = _mm256_maddubs_epi16(weights, inputs[t]);
-          pairs[t][v] = pinned(quad == 0 ? products : _mm256_add_epi16(pairs[t][v], products));
+          pairs[t][v] = pinned(quad % kQuads ? _mm256_add_epi16(pairs[t][v], products) : products);
         }
       }
-    }
-    NIBBLE_UNROLL
-    for (int t = 0; t < Tokens; ++t) {
+      if ((quad + 1) % kQuads) continue;
       NIBBLE_UNROLL
-      for (int v = 0; v < Width; ++v) dots[t][v] += widen(pairs[t][v]);
+      for (int i = 0; i < Tokens * Width; ++i)
+        dots[i / Width][i % Width] += widen(pairs[i / Width][i % Width]);
     }
   }
 
-  template <class Dots>
-  static NIBBLE_INLINE void add_dots(Int4, const uint8_t* codes, const int8_t* x, ptrdiff_t stride,
-                                     Dots& dots) {
-    add_nibbles([&](int quad, int v) { return nibbles_of(codes + v * sizeof(Ints), quad); }, x,
-                stride, dots);
+  template <int Bits, int Tokens, int Width>
+  static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
+                                     ptrdiff_t stride, Ints (&dots)[Tokens][Width]) {
+    const auto stored = [&](int quad, int v) __attribute__((always_inline)) {
+      return unsigned_quad<Ints>(codec, codes + v * sizeof(Ints), quad);
+    };
+    add_stored<NarrowCodes<Bits>>(stored, x, stride, dots);
   }
 
   // The multiply takes one unsigned operand. With signed inputs, each weight's sign moves onto
   // them.
   template <class Input, int Tokens, int Width>
-  static NIBBLE_INLINE void add_dots(Int8 codec, const uint8_t* codes, const Input* x,
+  static NIBBLE_INLINE void add_dots(ByteCodes codec, const uint8_t* codes, const Input* x,
                                      ptrdiff_t stride, Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int quad = 0; quad < kBlockColumns / 4; ++quad) {
@@ -94,7 +93,7 @@ struct Avx2::BlockTile {
 
   struct Weights {
     Floats scales[kWidth];
-    __m256i nibbles[kQuads][kWidth];
+    Ints nibbles[kQuads][kWidth];
   };
 
   static NIBBLE_INLINE void unpack(const Half* scales, const uint8_t* codes, Weights& out) {
@@ -103,16 +102,16 @@ struct Avx2::BlockTile {
       out.scales[v] = load_halves(scales + v * kLanes);
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad)
-        out.nibbles[quad][v] = nibbles_of(codes + v * sizeof(Ints), quad);
+        out.nibbles[quad][v] = unsigned_quad<Ints>(Int4::Codes{}, codes + v * sizeof(Ints), quad);
     }
   }
 
   template <int Tokens>
   static NIBBLE_INLINE void multiply(const Weights& weights, const Block* x, FloatSums* sums) {
     Ints dots[Tokens][kWidth];
-    start_dots<Avx2, Int4>([&](int t) { return x[t].offset; }, dots);
-    add_nibbles([&](int quad, int v) { return weights.nibbles[quad][v]; }, x->codes, sizeof(Block),
-                dots);
+    start_dots<Avx2, Int4::Codes>([&](int t) { return x[t].offset; }, dots);
+    add_stored<Int4::Codes>([&](int quad, int v) { return weights.nibbles[quad][v]; }, x->codes,
+                            sizeof(Block), dots);
     NIBBLE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const auto input_scale = splat<Floats>(x[t].scale);
@@ -136,45 +135,58 @@ struct Avx2::StripTile {
 
   struct Weights {
     __m256i codes[kQuads][kWidth], multipliers[kWidth];
+    int quads_in_short;  // how many add up in int16: a block of 4-bit codes, as 16 * 8 * 255 < 2^15
   };
 
-  static NIBBLE_INLINE void unpack(const int8_t* multipliers, const uint8_t* codes, Weights& out,
-                                   Words (&totals)[kWidth]) {
+  template <class Codec>
+  static NIBBLE_INLINE void unpack(Codec codec, const uint8_t* indices, const uint8_t* codes,
+                                   Weights& out, Words (&totals)[kWidth]) {
+    using Codes = typename Codec::Codes;
+    out.quads_in_short = Codes::kProductsInShort / 2;
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      const auto factors = (__m256i)multiplier_pairs<Avx2>(multipliers + v * kLanes);
-      __m256i total{};
+      Ints planes[Codes::kBits];
+      load_planes(codes + v * sizeof(Ints), planes);
+      __m256i halves[2] = {};  // four stored codes add up in a byte
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        const __m256i signed_codes = _mm256_sub_epi8(nibbles_of(codes + v * sizeof(Ints), quad),
-                                                     _mm256_set1_epi8(Int4::kOffset));
-        total = _mm256_add_epi8(total, signed_codes);
-        out.codes[quad][v] = signed_codes;
+        const auto stored = (__m256i)join_fields(planes, quad);
+        halves[quad / 4] = _mm256_add_epi8(halves[quad / 4], stored);
+        out.codes[quad][v] = _mm256_sub_epi8(stored, _mm256_set1_epi8(Codes::kOffset));
       }
-      out.multipliers[v] = factors;
-      totals[v] +=
-          (Words)_mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), total), factors);
+      __m256i total = _mm256_set1_epi16(-Codes::kOffset * kBlockColumns / 2);
+      for (const __m256i half : halves)
+        total = _mm256_add_epi16(total, _mm256_maddubs_epi16(half, _mm256_set1_epi8(1)));
+      out.multipliers[v] = (__m256i)multiplier_pairs<Avx2>(codec, indices, v * kLanes);
+      totals[v] += (Words)_mm256_madd_epi16(total, out.multipliers[v]);
     }
   }
 
-  // A whole block adds up in int16, since 16 * 8 * 255 < 2^15.
   template <int Tokens>
+  static void multiply(const Weights* weights, int blocks, const int8_t* x, IntegerSums* sums) {
+    if (weights->quads_in_short == 8) return multiply<Tokens, 8>(weights, blocks, x, sums);
+    if (weights->quads_in_short == 4) return multiply<Tokens, 4>(weights, blocks, x, sums);
+    multiply<Tokens, 2>(weights, blocks, x, sums);
+  }
+
+  template <int Tokens, int Quads>
   static NIBBLE_TILE void multiply(const Weights* weights, int blocks, const int8_t* x,
                                    IntegerSums* sums) {
     for (const Weights* end = weights + blocks; weights < end;
          ++weights, x += kBlockColumns * kTokens) {
       NIBBLE_UNROLL
-      for (int first = 0; first < kWidth; first += 2) {
-        asm volatile("" : "+r"(x));  // or the first half's inputs are spilled for the second
+      for (int step = 0; step < 2 * kQuads / Quads; ++step) {
+        const int first = step % 2 * 2, first_quad = step / 2 * Quads;
+        asm volatile("" : "+r"(x), "+r"(sums));  // or one step's values are spilled for the next
         __m256i pairs[Tokens][2];
         NIBBLE_UNROLL
-        for (int i = 0; i < kQuads * Tokens; ++i) {
-          const int quad = i / Tokens, t = i % Tokens;
+        for (int i = 0; i < Quads * Tokens; ++i) {
+          const int quad = first_quad + i / Tokens, t = i % Tokens;
           const __m256i four = quad_of(x + t * kDepth, quad);
           NIBBLE_UNROLL
           for (int v = 0; v < 2; ++v) {
             const __m256i products = _mm256_maddubs_epi16(four, weights->codes[quad][first + v]);
-            pairs[t][v] = pinned(quad == 0 ? products : _mm256_add_epi16(pairs[t][v], products));
+            pairs[t][v] = pinned(i < Tokens ? products : _mm256_add_epi16(pairs[t][v], products));
           }
         }
         NIBBLE_UNROLL

@@ -22,8 +22,12 @@ struct Avx512Vnni : Vectors<16> {
     return _mm512_maskz_max_ps(0xffff, least, x);
   }
 
-  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
-    return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(x));
+  // The permutation reads only the low four bits of each lane.
+  template <class Codec>
+  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
+    const __m512i table = _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(&Codec::kMultipliers));
+    const auto bytes = (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(indices));
+    return (Ints)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)(bytes >> row / 4), table);
   }
 
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) {

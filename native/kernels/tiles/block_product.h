@@ -36,7 +36,7 @@ template <class Isa>
 NIBBLE_TILE void multiply_blocks(const PanelProduct& p) {
   using Tile = typename Isa::BlockTile;
   static_assert(kLongestRun % Tile::kTokens == 0);
-  const uint8_t* packed = p.matrix.data + p.panel * p.matrix.panel_bytes;
+  const uint8_t* packed = panel_data(p.matrix, p.panel);
   const Block* x = static_cast<const Block*>(p.inputs);
   alignas(64) typename Tile::Weights weights;
   alignas(64) FloatSums sums[kLongestRun];
@@ -62,7 +62,7 @@ NIBBLE_TILE void multiply_blocks(const PanelProduct& p) {
 
 template <class Isa>
 constexpr Product block_product() {
-  return {1, block_bytes, write_blocks<Isa, Int4, true>, multiply_blocks<Isa>, nullptr};
+  return {1, block_bytes, write_blocks<Isa, false, true>, multiply_blocks<Isa>, nullptr};
 }
 
 }  // namespace nibble

@@ -106,10 +106,10 @@ class Int8Attention {
       const int page = at / kPageTokens, slot = at % kPageTokens;
       if (row == 0 && slot == 0) fetch_after_keys(page);
       Ints dots[Rows][kWidth];
-      start_dots<Isa, Int8>([&](int r) { return offsets[r]; }, dots);
+      start_dots<Isa, ByteCodes>([&](int r) { return offsets[r]; }, dots);
       for (int block = 0; block < blocks_; ++block) {
         const int first = block * Int8::kBlockBytes;
-        Isa::add_dots(Int8{}, s_.pages[page] + first + 4 * slot, query(row)[block].codes,
+        Isa::add_dots(ByteCodes{}, s_.pages[page] + first + 4 * slot, query(row)[block].codes,
                       query_stride_ * sizeof(float), dots);
       }
       NIBBLE_UNROLL
@@ -166,7 +166,7 @@ class Int8Attention {
   template <int Rows>
   NIBBLE_TILE void add_values(int row) const {
     constexpr int kWidth = tile_width<Isa>(Rows), kChannels = kWidth * Isa::kLanes;
-    const Int8 values{{}, 4 * s_.stride};
+    const ByteCodes values{4 * s_.stride};
     for (int channel = 0; channel < s_.stride; channel += kChannels) {
       Floats sums[Rows][kWidth] = {};
       for (int page = 0, group = 0; page < pages_; ++group) {

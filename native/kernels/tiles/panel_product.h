@@ -7,20 +7,21 @@
 
 namespace nibble {
 
-// Adds one block's products to the sums. `scales` and `codes` start at the tile's first row.
+// Adds one block's products to the sums. The tile starts at the panel's `row`.
 template <class Isa, class Codec, class Sum, int Tokens, int Width>
-NIBBLE_INLINE void add_block(const typename Codec::Scale* scales, const uint8_t* codes,
-                             const Block* x, ptrdiff_t stride, Sum (&sums)[Tokens][Width]) {
+NIBBLE_INLINE void add_block(const uint8_t* scales, const uint8_t* codes, int row, const Block* x,
+                             ptrdiff_t stride, Sum (&sums)[Tokens][Width]) {
   using Floats = typename Isa::Floats;
   typename Isa::Ints dots[Tokens][Width];
   start_dots<Isa, typename Codec::Codes>([&](int t) { return x[t * stride].offset; }, dots);
-  Isa::add_dots(typename Codec::Codes{}, codes, x->codes, stride * sizeof(Block), dots);
+  Isa::add_dots(typename Codec::Codes{}, codes + 4 * row, x->codes, stride * sizeof(Block), dots);
   if constexpr (Codec::kIntegerScales) {
-    Isa::add_multiples(Isa{}, scales, dots, sums);
+    Isa::add_multiples(Isa{}, Codec{}, scales, row, dots, sums);
   } else {
     NIBBLE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const Floats scale = Isa::load_halves(scales + v * Isa::kLanes);
+      const Floats scale =
+          Isa::load_halves(reinterpret_cast<const Half*>(scales) + row + v * Isa::kLanes);
       NIBBLE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
         const Floats dot = __builtin_convertvector(dots[t][v], Floats);
@@ -43,19 +44,28 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
   // idles.
   constexpr int kPasses = kPanelRows / (Width * Isa::kLanes);
   if (kPasses == 1) row = 0;  // as it must be, but then every address is a constant offset
-  constexpr int kFetched = (Codec::kScaleBytes + Codec::kBlockBytes) / kPasses;
+  constexpr int kInlineScales = Codec::kIntegerScales ? 0 : Codec::kScaleBytes;
+  constexpr int kFetched = (kInlineScales + Codec::kBlockBytes) / kPasses;
   const ptrdiff_t ahead =
       kPasses == 1 ? kPrefetchBytes : matrix.panel_bytes + row * kPasses / kPanelRows * kFetched;
 
   const uint8_t* const panel = weights;
-  weights += Codec::kRowScaleBytes;
-  using Scale = typename Codec::Scale;
+  const uint8_t* group = nullptr;  // the scales in use
+  if constexpr (Codec::kIntegerScales) {
+    group = panel + Codec::kRowScaleBytes;
+    weights += Codec::header_bytes(matrix.columns, matrix.group_size);
+    // The loop skips the header, so its prefetches would skip as much.
+    for (int p = 0; p < Panels && row == 0 && !(kPasses == 1 && Isa::kFollowsStreams); ++p) {
+      for (const uint8_t* line = panel; line < weights; line += 64)
+        prefetch<64>(line + p * apart + ahead);
+    }
+  }
   using Sum = std::conditional_t<Codec::kIntegerScales, typename Isa::Ints, typename Isa::Floats>;
   Sum sums[Panels][Tokens][Width] = {};
   const Block* const end = x + blocks;
   do {
-    const uint8_t* const group = weights;
-    weights += Codec::kScaleBytes;
+    if (kInlineScales) group = weights;
+    weights += kInlineScales;
 
     const Block* const group_end = x + group_blocks;
     do {
@@ -65,13 +75,14 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
         // Or the first panel's inputs are spilled for the second, and each load gets a pointer.
         if (Tokens == 1) asm volatile("" : "+r"(x), "+r"(codes));
         prefetch<kPasses == 1 && Isa::kFollowsStreams ? 1 : kFetched>(codes + ahead);
-        const uint8_t* scales = OneBlockGroups ? codes - Codec::kScaleBytes : group + p * apart;
-        add_block<Isa, Codec>(reinterpret_cast<const Scale*>(scales) + row, codes + 4 * row, x,
-                              blocks, sums[p]);
+        const uint8_t* scales =
+            OneBlockGroups && kInlineScales ? codes - kInlineScales : group + p * apart;
+        add_block<Isa, Codec>(scales, codes, row, x, blocks, sums[p]);
       }
       weights += Codec::kBlockBytes;
       ++x;
     } while (!OneBlockGroups && x < group_end);
+    group += Codec::kScaleBytes;
   } while (x < end);
 
   NIBBLE_UNROLL
@@ -115,7 +126,7 @@ void float_sums(const PanelProduct& p, const uint8_t* weights, ptrdiff_t token, 
 
 template <class Isa, auto ComputeSums>
 void multiply_panel(const PanelProduct& p) {
-  const uint8_t* weights = p.matrix.data + p.panel * p.matrix.panel_bytes;
+  const uint8_t* weights = panel_data(p.matrix, p.panel);
   for (int token = 0; token < p.tokens; token += Isa::kTileTokens) {
     const int tokens = p.tokens - token < Isa::kTileTokens ? p.tokens - token : Isa::kTileTokens;
     alignas(64) float sums[Isa::kTileTokens][kPanelRows];
@@ -128,7 +139,7 @@ void multiply_panel(const PanelProduct& p) {
 template <class Isa, class Codec>
 void multiply_pair(const PanelProduct& p, int partner) {
   constexpr int kWidth = kPanelRows / Isa::kLanes;
-  const uint8_t* weights = p.matrix.data + p.panel * p.matrix.panel_bytes;
+  const uint8_t* weights = panel_data(p.matrix, p.panel);
   const ptrdiff_t apart = (partner - p.panel) * p.matrix.panel_bytes;
   const auto* x = static_cast<const Block*>(p.inputs);
   alignas(64) float sums[2][kPanelRows];
@@ -149,7 +160,7 @@ void multiply_pair(const PanelProduct& p, int partner) {
 template <class Isa, class Codec>
 constexpr Product packed_product() {
   if constexpr (Codec::kQuantized) {
-    return {1, block_bytes, write_blocks<Isa, Codec, false>,
+    return {1, block_bytes, write_blocks<Isa, Codec::kIntegerScales, false>,
             multiply_panel<Isa, quantized_sums<Isa, Codec>>, multiply_pair<Isa, Codec>};
   } else {
     return {1, float_bytes, write_floats,

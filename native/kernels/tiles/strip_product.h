@@ -8,8 +8,8 @@
 //   kTokenStep         a last tile is multiplied up to a multiple of this, stale inputs and all
 //   kInputOffset       added to each input, where the instructions want them unsigned
 //   Weights            one block of a panel, unpacked
-//   unpack             (multipliers, codes, Weights& out, Words (&totals)[]), which also adds each
-//                      row's weights to its total if kInputOffset is not 0
+//   unpack             (codec, indices, codes, Weights& out, Words (&totals)[]), which also adds
+//                      each row's weights to its total if kInputOffset is not 0
 //   multiply<Tokens>   (weights, blocks, inputs, sums), which adds to sums[Tokens][kPanelRows]
 #pragma once
 
@@ -82,20 +82,18 @@ class StripReader {
   static constexpr int kWidth = kPanelRows / Isa::kLanes;
 
   StripReader(const Matrix& matrix, int panel)
-      : panel_(matrix.data + panel * matrix.panel_bytes),
-        packed_(panel_ + Int4i::kRowScaleBytes),
-        group_blocks_(matrix.group_size / kBlockColumns) {}
+      : encoding_(matrix.encoding),
+        panel_(panel_data(matrix, panel)),
+        indices_(panel_ + IntegerScales::kRowScaleBytes),
+        packed_(panel_ + IntegerScales::header_bytes(matrix.columns, matrix.group_size)),
+        group_blocks_(matrix.group_size / kBlockColumns),
+        left_in_group_(group_blocks_) {}
 
-  NIBBLE_TILE void unpack(int blocks, typename Tile::Weights* __restrict out) {
-    for (const auto* end = out + blocks; out < end; ++out, --left_in_group_) {
-      if (left_in_group_ == 0) {
-        multipliers_ = reinterpret_cast<const int8_t*>(packed_);
-        packed_ += Int4i::kScaleBytes;
-        left_in_group_ = group_blocks_;
-      }
-      Tile::unpack(multipliers_, packed_, *out, totals_);
-      packed_ += Int4i::kBlockBytes;
-    }
+  // All of the product that depends on the codec.
+  void unpack(int blocks, typename Tile::Weights* out) {
+    with_codec(encoding_, [&](auto codec) {
+      if constexpr (codec.kIntegerScales) unpack_as<decltype(codec)>(blocks, out);
+    });
   }
 
   // What lies after the last strip: the next one, or the next panel.
@@ -113,9 +111,18 @@ class StripReader {
   }
 
  private:
-  const uint8_t *panel_, *packed_;
-  const int8_t* multipliers_ = nullptr;
-  int group_blocks_, left_in_group_ = 0;
+  template <class Codec>
+  NIBBLE_TILE void unpack_as(int blocks, typename Tile::Weights* __restrict out) {
+    for (const auto* end = out + blocks; out < end; ++out) {
+      Tile::unpack(Codec{}, indices_, packed_, *out, totals_);
+      packed_ += Codec::kBlockBytes;
+      if (--left_in_group_ == 0) indices_ += Codec::kScaleBytes, left_in_group_ = group_blocks_;
+    }
+  }
+
+  Encoding encoding_;
+  const uint8_t *panel_, *indices_, *packed_;
+  int group_blocks_, left_in_group_;
   typename Isa::Words totals_[kWidth] = {};
 };
 
@@ -133,7 +140,7 @@ void multiply_strips(const PanelProduct& p) {
     const int first = blocks * strip / strips, count = blocks * (strip + 1) / strips - first;
     reader.unpack(count, weights);
     const uint8_t* ahead = reader.next();
-    const int lines = ceil_div(count * (Int4i::kScaleBytes + Int4i::kBlockBytes), 64 * tiles);
+    const int lines = ceil_div(p.matrix.panel_bytes * count, 64 * tiles * blocks);
 
     for (int token = 0; token < p.tokens; token += Tile::kTokens) {
       // Each tile fetches its part of the next strip, so that unpacking never waits for memory.

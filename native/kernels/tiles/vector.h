@@ -36,9 +36,11 @@ struct Vectors {
   typedef uint32_t Words __attribute__((vector_size(4 * Lanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
 
-  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
+  // The multipliers of the vector of rows that starts at `row`, from their group's indices.
+  template <class Codec>
+  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
     int32_t values[Lanes];
-    for (int lane = 0; lane < Lanes; ++lane) values[lane] = x[lane];
+    for (int lane = 0; lane < Lanes; ++lane) values[lane] = Codec::multiplier(indices, row + lane);
     Ints vector;
     std::memcpy(&vector, values, sizeof vector);
     return vector;
@@ -54,18 +56,16 @@ struct Vectors {
     return least > x ? least : x;
   }
 
-  // sums += dots * each row's multiplier. Unsigned, it only wraps, whatever a damaged file holds.
-  template <class Isa, class Sum, int Tokens, int Width>
-  static NIBBLE_INLINE void add_multiples(Isa, const int8_t* multipliers,
+  // sums += dots * each row's multiplier.
+  template <class Isa, class Codec, class Sum, int Tokens, int Width>
+  static NIBBLE_INLINE void add_multiples(Isa, Codec codec, const uint8_t* indices, int row,
                                           const Sum (&dots)[Tokens][Width],
                                           Sum (&sums)[Tokens][Width]) {
-    using Unsigned = typename Isa::Words;
     NIBBLE_UNROLL
     for (int v = 0; v < Width; ++v) {
-      const auto factors = (Unsigned)Isa::load_bytes(multipliers + v * Lanes);
+      const Sum factors = Isa::load_multipliers(codec, indices, row + v * Lanes);
       NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t)
-        sums[t][v] = (Sum)((Unsigned)sums[t][v] + (Unsigned)dots[t][v] * factors);
+      for (int t = 0; t < Tokens; ++t) sums[t][v] += dots[t][v] * factors;
     }
   }
 

@@ -18,18 +18,21 @@ struct VnniStripTile {
 
   // x86 multiplies no bytes, so two go together in 16 bits. With 128 added, neither goes below 0 or
   // above 255, so they do not disturb each other.
-  static NIBBLE_INLINE void unpack(const int8_t* multipliers, const uint8_t* codes, Weights& out,
+  template <class Codec>
+  static NIBBLE_INLINE void unpack(Codec codec, const uint8_t* indices,
+                                   const uint8_t* __restrict codes, Weights& out,
                                    Words (&totals)[kWidth]) {
+    using Codes = typename Codec::Codes;
     using Pairs = typename Vectors<2 * Base::kLanes>::Shorts;
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      const auto factors = (Pairs)multiplier_pairs<Base>(multipliers + v * Base::kLanes);
-      const Pairs offsets = (128 - factors * Int4::kOffset) * 0x0101;
+      const auto factors = (Pairs)multiplier_pairs<Base>(codec, indices, v * Base::kLanes);
+      const Pairs offsets = (128 - factors * Codes::kOffset) * 0x0101;
       Ints total{};
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        const auto nibbles = (Pairs)unsigned_quad<Ints>(Int4{}, codes + v * sizeof(Ints), quad);
-        const auto weights = (Ints)((nibbles * factors + offsets) ^ 0x8080);
+        const auto stored = (Pairs)unsigned_quad<Ints>(Codes{}, codes + v * sizeof(Ints), quad);
+        const auto weights = (Ints)((stored * factors + offsets) ^ 0x8080);
         total = Base::dot4(total, splat<Ints>(0x01010101), weights);
         out[quad][v] = weights;
       }
@@ -70,26 +73,27 @@ struct Vnni : Base {
   template <class Codes>
   static constexpr int kExcess = -Codes::kLowest;
 
-  // A lone token has registers to spare, so its high nibbles add up where they lie, times 16. That
-  // saves their shifts, and halves the chain of dependent additions.
-  template <int Width>
-  static NIBBLE_INLINE void add_dots(Int4, const uint8_t* codes, const int8_t* x, ptrdiff_t,
-                                     Ints (&dots)[1][Width]) {
-    Ints highs[Width] = {};
+  // A lone token has registers to spare, so the upper of a byte's two codes add up where they lie,
+  // times 2^Bits. That saves their shifts, and shortens the chain of dependent additions.
+  template <int Bits, int Width>
+  static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
+                                     ptrdiff_t, Ints (&dots)[1][Width]) {
     NIBBLE_UNROLL
-    for (int pair = 0; pair < kBlockColumns / 8; ++pair) {
-      const auto first = splat<Ints>(load<int32_t>(x + 8 * pair)),
-                 second = splat<Ints>(load<int32_t>(x + 8 * pair + 4));
+    for (int v = 0; v < Width; ++v) {
+      Ints planes[Bits], uppers{};
+      load_planes(codes + v * sizeof(Ints), planes);
       NIBBLE_UNROLL
-      for (int v = 0; v < Width; ++v) {
-        auto bytes = load<Ints>(codes + pair * kQuadBytes + v * sizeof(Ints));
-        asm("" : "+v"(bytes));  // or it is loaded twice
-        dots[0][v] = Base::dot4(dots[0][v], bytes & 0x0f0f0f0f, first);
-        highs[v] = Base::dot4(highs[v], bytes & ~0x0f0f0f0f, second);
+      for (int quad = 0; quad < kBlockQuads; ++quad) {
+        const auto inputs = splat<Ints>(load<int32_t>(x + 4 * quad));
+        const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
+        if (shift == Bits && bits == Bits) {
+          uppers = Base::dot4(uppers, planes[plane] & byte_masks(shift, bits), inputs);
+        } else {
+          dots[0][v] = Base::dot4(dots[0][v], join_fields(planes, quad), inputs);
+        }
       }
+      dots[0][v] += uppers >> Bits;
     }
-    NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) dots[0][v] += highs[v] >> 4;
   }
 
   template <class Codes, class Input, int Tokens, int Width>

@@ -1,4 +1,4 @@
-// The float operations that AVX2 and AVX-VNNI share.
+// What AVX2 and AVX-VNNI share.
 #pragma once
 
 #include <immintrin.h>
@@ -19,8 +19,12 @@ struct Ymm : Vectors<8> {
     return _mm256_cvtph_ps(load<__m128i>(x));
   }
 
-  static NIBBLE_INLINE Ints load_bytes(const int8_t* x) {
-    return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(x)));
+  template <class Codec>
+  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(indices + row % 16));
+    const __m128i nibbles = _mm_srli_epi16(bytes, row / 16 * 4) & _mm_set1_epi8(15);
+    return (Ints)_mm256_cvtepi8_epi32(
+        _mm_shuffle_epi8(load<__m128i>(&Codec::kMultipliers), nibbles));
   }
 
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) {

@@ -10,13 +10,12 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from nibblelm.artifact.manifest import LAYER_TABLE, StateLayer
 from nibblelm.export.fused import operators as ops
 from nibblelm.export.fused.lowerings import LOWERINGS, StepInputs
-from nibblelm.export.fused.matrices import FusedLinear, Panels, pack_layer_table
+from nibblelm.export.fused.matrices import FusedLinear, pack_layer_table, panels_of
 from nibblelm.models.mixers.attention import Attention
 from nibblelm.models.mixers.per_layer_input import EMBEDDED
 from nibblelm.models.weights import Linear, Weights
 from nibblelm.progress import Progress
 from nibblelm.quant.matrix import Matrix
-from nibblelm.quant.packing import pack
 
 MAX_STEP_TOKENS = 256
 
@@ -48,7 +47,7 @@ class FusedDecoder(nn.Module):
             )
             self.head = FusedLinear(table, spec.vocab_size)
         del head, table
-        self.table = None if spec.tied else Panels(pack(weights.embedding()))
+        self.table = None if spec.tied else panels_of(weights.embedding())
         self.layer_table = pack_layer_table(weights, progress) if spec.layer_table_width else None
 
         self.blocks = nn.ModuleList(
@@ -76,9 +75,7 @@ class FusedDecoder(nn.Module):
         *further_groups: Tensor,  # a table and a cache for each
     ) -> Tensor:
         spec, table = self.spec, self.table or self.head.weight
-        x = ops.embedding_v1(
-            spec.vocab_size, spec.dim, tokens, *table.arguments, spec.embedding_scale
-        )
+        x = table.look_up(spec.vocab_size, spec.dim, tokens, spec.embedding_scale)
         if self.to_stream is not None:
             x = self.to_stream(x)
         tables, caches = (page_table, *further_groups[::2]), (cache, *further_groups[1::2])

@@ -21,7 +21,7 @@ from nibblelm.models.mixers.mixer import Mixer
 from nibblelm.models.spec import ModelSpec
 from nibblelm.models.weights import Weights
 from nibblelm.progress import Progress
-from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.matrix import Matrix, QuantizedMatrix
 
 LOWERINGS: dict[type[Mixer], Callable[[Step], Callable[..., Node]]] = {
     Attention: AttentionLowering,
@@ -79,6 +79,7 @@ def _look_up(program: Program, table: Matrix, tokens: Value) -> tuple[Value, int
         arguments = (program.constant(table), tokens, -1, False, False)
         return program.call("aten::embedding.out", *arguments, out=out), table.nbytes
 
+    assert isinstance(table, QuantizedMatrix)
     encoding = ENCODINGS[table.codec]
     codes = encoding.pack(table.codes, first_is_low=False)  # the opposite of XNNPACK's order
     rows = program.call(
@@ -119,6 +120,7 @@ def _runner_facts(spec: ModelSpec, settings: ProgramSettings) -> dict[str, list[
 def _linear_bytes(weight: Matrix) -> int:
     if isinstance(weight, Tensor):
         return weight.nbytes
+    assert isinstance(weight, QuantizedMatrix)
     scale_bytes = ENCODINGS[weight.codec].scale_type.itemsize
     return weight.codes.numel() * weight.codec.bits // 8 + weight.scales.numel() * scale_bytes
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from nibblelm.export.xnnpack.encodings import ENCODINGS
 from nibblelm.export.xnnpack.program import TOKENS, Program, Shape, Value
-from nibblelm.quant.matrix import Matrix
+from nibblelm.quant.matrix import Matrix, QuantizedMatrix
 
 _NO_ID = 2**32 - 1
 _EXTERNAL_INPUT, _EXTERNAL_OUTPUT = 1, 2
@@ -131,7 +131,7 @@ class Graph:
         self._program.delegate(serialize_xnnpack_binary(self._graph, bytearray()), self._arguments)
 
     def linear(self, x: Node, weight: Matrix, bias: Tensor | None = None) -> Node:
-        if not isinstance(weight, Tensor):
+        if isinstance(weight, QuantizedMatrix):
             x = self._round(x, weight.codes.shape[1])
         matrix = self._matrix(weight)
         return self.add(
@@ -166,6 +166,7 @@ class Graph:
     def _matrix(self, weight: Matrix) -> Node:
         if isinstance(weight, Tensor):
             return self._constant(weight)
+        assert isinstance(weight, QuantizedMatrix), "XNNPACK has no ranges of rows"
         encoding = ENCODINGS[weight.codec]
         scales = self._store(weight.scales.to(encoding.scale_type))
         codes = self._store(encoding.pack(weight.codes, first_is_low=True), scales)

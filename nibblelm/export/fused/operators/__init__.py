@@ -10,7 +10,14 @@ from nibblelm.export.fused.operators.attention import (
     rope_v2,
     shared_attention_v1,
 )
-from nibblelm.export.fused.operators.matrix import embedding_v1, linear_v1, linear_v2, linear_v3
+from nibblelm.export.fused.operators.matrix import (
+    embedding_v1,
+    embedding_v2,
+    linear_v1,
+    linear_v2,
+    linear_v3,
+    linear_v4,
+)
 from nibblelm.export.fused.operators.recurrent import gated_delta_v1, short_conv_v1
 from nibblelm.export.fused.operators.stream import (
     add_normed_v1,
@@ -24,11 +31,13 @@ __all__ = [
     "attention_v1",
     "attention_v2",
     "embedding_v1",
+    "embedding_v2",
     "gated_delta_v1",
     "layer_input_v1",
     "linear_v1",
     "linear_v2",
     "linear_v3",
+    "linear_v4",
     "rope_v1",
     "rope_v2",
     "select_rows_v1",
