@@ -95,7 +95,8 @@ class PanelRounder {
       float* __restrict values = &trials_[column * kLanes];
       float* __restrict codes = &codes_[column * kLanes];
       const int in_block = column % kBlockColumns, at = start + column;
-      if (in_block == 0) take_over(trials_.data(), kLanes, start, column, values, at, kBlockColumns);
+      if (in_block == 0)
+        take_over(trials_.data(), kLanes, start, column, values, at, kBlockColumns);
       take_over(values - in_block * kLanes, kLanes, at - in_block, in_block, values, at, 1);
 
       const float pivot = job_.pivots[at], *weights = &errors_[at * kPanelRows];

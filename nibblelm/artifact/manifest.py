@@ -99,6 +99,14 @@ def with_template(text: TextConfig, source: str | None) -> TextConfig:
 
 
 @dataclass(frozen=True)
+class StoredRange:
+    encoding: str
+    rows: Count
+    group_size: Count | None
+    bytes: Count
+
+
+@dataclass(frozen=True)
 class StoredMatrix:
     name: str  # "embedding", "head", LAYER_TABLE, or "layers.N." and the name of a linear
     encoding: str  # a codec's name, such as int4, int5i or bf16
@@ -109,6 +117,13 @@ class StoredMatrix:
     bytes: Count
     kept: bool = False  # the checkpoint was already quantized, and these are its codes
     hadamard: int = 0  # how many of its inputs are transformed together at run time, if any
+    # Its runs of rows, where those differ. `encoding` and `group_size` are then the longest's.
+    ranges: tuple[StoredRange, ...] = ()
+
+
+def ranges_in(matrix: StoredMatrix) -> tuple[StoredRange, ...]:
+    whole = StoredRange(matrix.encoding, matrix.rows, matrix.group_size, matrix.bytes)
+    return matrix.ranges or (whole,)
 
 
 @dataclass(frozen=True)

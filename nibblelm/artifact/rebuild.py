@@ -17,8 +17,12 @@ def rebuild_command(manifest: Manifest, output: str) -> str:
         "--lora": manifest.adapter,
         "--quantize": None if is_own else quantize_flag(manifest.recipe),
         "--dtype": manifest.recipe.get("dtype"),
+        "--bits": None
+        if manifest.recipe.get("max_size_mb")
+        else manifest.recipe.get("bits_per_weight"),
         "--max-size": manifest.recipe.get("max_size_mb"),
         "--calibrate": {"sampled": "auto", "file": "FILE"}.get(origin, "off"),
+        "--calibration-tokens": manifest.calibration and manifest.calibration.tokens,
         "--max-seq-length": manifest.default_context,
         "--output-aoti-package-path": output,
     }
@@ -27,8 +31,6 @@ def rebuild_command(manifest: Manifest, output: str) -> str:
 
 
 def quantize_flag(recipe: dict[str, Any]) -> str:
-    if recipe.get("bits_per_weight"):
-        return "quality"
     embedding, layers, head = (
         scheme and {"bitwidth": scheme.get("bits"), "groupsize": scheme.get("group_size")}
         for scheme in map(recipe.get, ("embedding", "layers", "head"))

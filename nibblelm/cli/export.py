@@ -11,6 +11,7 @@ from nibblelm.extras import EXPORTER, require_extra
 USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
 EXAMPLES = """\
   nibblelm export HuggingFaceTB/SmolLM2-135M-Instruct --output-pte-path smol.pte
+  nibblelm export smollm2 --bits 4.5 --output-pte-path smol.pte
   nibblelm export smollm2 --max-size 90 --calibrate chats.jsonl --output-pte-path smol.pte
   nibblelm export smollm2 --backend xnnpack --output-pte-path phone.pte
   nibblelm export smollm2 --output-aoti-package-path smol.pt2
@@ -39,14 +40,24 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--dtype", help="fp32, fp16 or bf16, for what stays in float (default: the checkpoint's)")
     add(
-        "--max-size", type=float, metavar="MB", help="give sensitive layers 8 bits, up to this size"
+        "--bits",
+        type=float,
+        metavar="N",
+        help="mix widths of 3 to 8 bits, for an average of N from 3.5 to 8, scales included",
     )
+    add("--max-size", type=float, metavar="MB", help="mix widths, up to this size of file")
     add(
         "--calibrate",
         default="auto",
         metavar="auto|off|FILE",
         help="fit the rounding to text that the model samples (auto, the default) or to your text "
         "or JSON Lines; off is quick, and several times further from the float model",
+    )
+    add(
+        "--calibration-tokens",
+        type=flags.positive,
+        metavar="N",
+        help="how much text to calibrate on (default: by the model's size)",
     )
     add(
         "--backend",
@@ -104,8 +115,10 @@ def run(args: Namespace) -> None:
             name=args.name,
             quantize=args.quantize,
             dtype=args.dtype,
+            bits=args.bits,
             max_size=args.max_size,
             calibrate=args.calibrate,
+            calibration_tokens=args.calibration_tokens,
             device=args.device,
             backend=backend,
             max_seq_length=args.max_seq_length,

@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     from nibblelm.artifact.reader import Artifact
     from nibblelm.cli.summary import summary
+    from nibblelm.cli.widths import width_rows
 
     path = target.artifact(args.artifact, args, to_run=False)
     manifest = Artifact.open(path).manifest
@@ -30,6 +31,7 @@ def run(args: Namespace) -> None:
     text = manifest.text
     rows = [
         *summary(path, manifest),
+        *width_rows(manifest),
         ("Recipe", json.dumps(manifest.recipe)),
         ("Layers", str(manifest.spec.get("n_layers", len(manifest.cache)))),
         ("Context", f"{manifest.default_context:,} by default, {manifest.max_context:,} at most"),

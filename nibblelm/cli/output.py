@@ -2,12 +2,15 @@
 
 import json
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TextIO
 
 from nibblelm.progress import Progress
+
+LOG_SECONDS = 30  # between the lines of one bar
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ON_TERMINAL = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
@@ -45,7 +48,7 @@ def print_json(value: object) -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar on stderr for each stage of the work. A log gets each bar once, as it ends."""
+    """A bar on stderr for each stage of the work. A log gets it now and then, and as it ends."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -61,18 +64,23 @@ def progress_bars() -> Iterator[Progress]:
         redirect_stdout=False,
     )
 
+    def log(task: bars.TaskID) -> float:
+        display.console.print(display.make_tasks_table(t for t in display.tasks if t.id == task))
+        return time.monotonic()
+
     def track(steps: int, description: str, /) -> Iterator[int]:
-        if display.console.is_interactive:
+        is_log, logged = not display.console.is_interactive, time.monotonic()
+        if not is_log:
             display.start()  # not sooner: a download draws bars of its own
         task = display.add_task(description, total=steps)
         display.advance(task, 0)  # so that the first step already gives an estimate
         for step in range(steps):
+            if is_log and time.monotonic() - logged > LOG_SECONDS:
+                logged = log(task)
             yield step
             display.advance(task)
-        if not display.console.is_interactive:
-            display.console.print(
-                display.make_tasks_table(t for t in display.tasks if t.id == task)
-            )
+        if is_log:
+            log(task)
             display.remove_task(task)
 
     try:

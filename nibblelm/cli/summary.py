@@ -89,6 +89,9 @@ def transforms(manifest: Manifest) -> list[str]:
 
 
 def storage(matrix: StoredMatrix) -> str:
+    if matrix.ranges:
+        encodings = sorted({it.encoding for it in matrix.ranges})
+        return f"{len(matrix.ranges)} ranges of rows ({', '.join(encodings)})"
     if matrix.group_size is None:
         return matrix.encoding
     if matrix.group_size >= matrix.columns:

@@ -1,5 +1,8 @@
 """The tokens that calibration runs on: the model's own samples, or a user's file."""
 
+import os
+import random
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,21 +11,64 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nibblelm.artifact.manifest import Calibration
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.calibration_prompts import QUESTIONS, TEXTS
 from nibblelm.files import JSON_SUFFIXES, read_json_lines, read_text
+from nibblelm.models.spec import ModelSpec
 from nibblelm.progress import Progress
 from nibblelm.runtime.machine import memory_limit
 from nibblelm.runtime.model import load
 from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.text.tokenizer import open_tokenizer
 
-SEQUENCES, SEQUENCE_TOKENS = 64, 256
+SEQUENCE_TOKENS = 256
+MOST_TOKENS = 2**18  # that can be asked for. All their activations are in memory at once.
+TOKENS_PER_INPUT = 24  # of the widest linear, beyond which more tokens gain little
+SMALL_MODEL = 500_000_000  # parameters
+QUICK_WORK = 8 * 10**12  # tokens times parameters: about five minutes of one core
 SAMPLING = {"max_new_tokens": None, "temperature": 1, "top_k": 0, "top_p": 0.98, "ignore_eos": True}
 CACHE_MB = 850
 LEAST_TOKENS = 2048  # fewer leave most directions of a layer's inputs unseen
 MAX_FILE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class CalibrationRequest:
+    text: str | os.PathLike[str] = "auto"  # auto, off or a file
+    tokens: int | None = None  # None leaves it to the model's size
+
+    def __post_init__(self) -> None:
+        if self.tokens is None:
+            return
+        if not (isinstance(self.tokens, int) and SEQUENCE_TOKENS <= self.tokens <= MOST_TOKENS):
+            raise NibbleError(
+                f"--calibration-tokens must be a whole number from {SEQUENCE_TOKENS} to "
+                f"{MOST_TOKENS:,}, not {self.tokens}."
+            )
+        if self.text == "off":
+            raise NibbleError("--calibration-tokens cannot go with --calibrate off.")
+
+    def shortfall(self, done: Calibration) -> Iterator[str]:
+        if self.tokens and done.tokens <= self.tokens - SEQUENCE_TOKENS:
+            yield f"{self.text} has text for only {done.tokens:,} of the calibration tokens."
+
+
+def default_tokens(spec: ModelSpec) -> int:
+    widest = max(
+        it.columns for block in spec.blocks for it in block.mixer.linears(spec.dim).values()
+    )
+    most = 2**15 if spec.parameters <= SMALL_MODEL else 2**14
+    return min(max(TOKENS_PER_INPUT * widest, 2 * LEAST_TOKENS), most)
+
+
+def quick_tokens(spec: ModelSpec) -> int:
+    """For someone who is waiting for a first reply."""
+    if spec.parameters <= SMALL_MODEL:
+        return default_tokens(spec)
+    affordable = QUICK_WORK // spec.parameters // SEQUENCE_TOKENS * SEQUENCE_TOKENS
+    return min(max(affordable, 2 * LEAST_TOKENS), default_tokens(spec))
 
 
 @dataclass(frozen=True)
@@ -32,35 +78,40 @@ class _Row:
     messages: list[dict[str, Any]] | None = None
 
 
-def sample_tokens(checkpoint: Checkpoint, artifact: Path, progress: Progress) -> Tensor:
+def sample_tokens(
+    checkpoint: Checkpoint, artifact: Path, tokens: int, progress: Progress
+) -> Tensor:
     """[sequences, tokens] that `artifact`, a quick export of `checkpoint`, writes by itself."""
     encoder, length = _encoder(checkpoint), min(SEQUENCE_TOKENS, checkpoint.spec.context)
     openers = [encoder.encode(text) for text in TEXTS]
     with suppress(NibbleError):  # the model has no template, or one that refuses a lone question
         openers += [encoder.encode([{"role": "user", "content": text}]) for text in QUESTIONS]
 
-    prompts = [openers[seed % len(openers)][: length // 2] for seed in range(SEQUENCES)]
+    # Shuffled in rounds, so that any share of the sequences has all kinds of text.
+    count, shuffler = tokens // length, random.Random(0)
+    rounds = (shuffler.sample(openers, len(openers)) for _ in range(0, count, len(openers)))
+    prompts = [opener[: length // 2] for turn in rounds for opener in turn][:count]
     jobs = ((prompt, {**SAMPLING, "seed": seed}) for seed, prompt in enumerate(prompts))
     cache_size = min(CACHE_MB, memory_limit() / 5e6)
     model = load(artifact, context=length, cache_size=cache_size, speculate=False)
     results = model.generate_each(jobs, batch_size=16)
 
     sequences = []
-    for index in progress(SEQUENCES, "Sampling calibration text"):
+    for index in progress(count, "Sampling calibration text"):
         if isinstance(result := next(results), NibbleError):
             raise result
         sequences.append(prompts[index] + result.token_ids)
     return torch.tensor(sequences)
 
 
-def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
+def read_tokens(checkpoint: Checkpoint, path: Path, tokens: int) -> Tensor:
     """[sequences, tokens] spread evenly over a file of text, or of JSON Lines."""
     if not path.is_file():
         raise NibbleError(f"--calibrate takes auto, off or a file, and there is no file {path}.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise NibbleError(
             f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for calibration text. "
-            f"Only {SEQUENCES * SEQUENCE_TOKENS:,} tokens are used, so give a sample of it."
+            f"Only {tokens:,} tokens are used, so give a sample of it."
         )
     encoder, bos = _encoder(checkpoint), checkpoint.text.bos_id
     ids: list[int] = []
@@ -69,18 +120,18 @@ def read_tokens(checkpoint: Checkpoint, path: Path) -> Tensor:
             ids += _encode(encoder, document) if document else []
         except NibbleError as error:
             raise NibbleError(f"Row {number} of {path}: {error}") from None
-    if len(ids) < LEAST_TOKENS:
+    if len(ids) < (least := min(tokens, LEAST_TOKENS)):
         raise NibbleError(
-            f"{path} holds {len(ids):,} tokens, and calibration needs at least {LEAST_TOKENS:,}. "
+            f"{path} holds {len(ids):,} tokens, and calibration needs at least {least:,}. "
             "Add text, or use --calibrate auto."
         )
     length = min(SEQUENCE_TOKENS, checkpoint.spec.context)
-    count = min(SEQUENCES, len(ids) // length)
+    count = min(tokens, len(ids)) // length
     starts = (index * len(ids) // count for index in range(count))
-    tokens = torch.tensor([ids[start : start + length] for start in starts])
+    sequences = torch.tensor([ids[start : start + length] for start in starts])
     if bos is not None:
-        tokens[:, 0] = bos
-    return tokens
+        sequences[:, 0] = bos
+    return sequences
 
 
 def _encode(encoder: PromptEncoder, document: Prompt) -> list[int]:

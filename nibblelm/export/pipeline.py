@@ -25,6 +25,7 @@ from nibblelm.errors import NibbleError
 from nibblelm.export.acceptance import check_in_new_process, record_acceptance
 from nibblelm.export.aoti import AOTI
 from nibblelm.export.backend import Backend, Warn
+from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.library import LibraryMember
 from nibblelm.export.probes import read_probes
@@ -52,8 +53,10 @@ def export_model(
     lora: str | os.PathLike[str] | None = None,
     quantize: str | dict[str, Any] | Path | None = None,
     dtype: str | None = None,
+    bits: float | None = None,
     max_size: float | None = None,
     calibrate: str | os.PathLike[str] = "auto",
+    calibration_tokens: int | None = None,
     device: str | None = None,
     backend: str | None = None,
     max_seq_length: int | None = None,
@@ -74,7 +77,8 @@ def export_model(
     output = Path(output)
     source = _source_of(model, tokenizer)
     source = source if lora is None else replace(source, lora=Path(lora))
-    recipe = parse_recipe(quantize, dtype, max_size, device)
+    recipe = parse_recipe(quantize, dtype, max_size, device, bits)
+    calibration = CalibrationRequest(calibrate, calibration_tokens)
     overrides = TextOverrides(chat_template, template_args, stop_tokens)
     calibrate_on = choose_device(device)
     user_probes = read_probes(None if probes is None else Path(probes))
@@ -120,7 +124,7 @@ def export_model(
             recipe,
             target,
             context,
-            calibrate,
+            calibration,
             further_bytes,
             folder,
             progress,

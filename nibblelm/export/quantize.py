@@ -1,6 +1,5 @@
 """From a checkpoint and a recipe to quantized weights, with or without calibration."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,21 +10,29 @@ from nibblelm.artifact.manifest import Calibration
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
 from nibblelm.export.backend import Backend
-from nibblelm.export.calibration_text import read_tokens, sample_tokens
+from nibblelm.export.calibration_text import (
+    CalibrationRequest,
+    default_tokens,
+    read_tokens,
+    sample_tokens,
+)
 from nibblelm.export.fused import FUSED
-from nibblelm.export.size_budget import file_bytes, spare_bytes
+from nibblelm.export.size_budget import Budget
 from nibblelm.export.trained_grids import KeptWeights, TrainedGrids
 from nibblelm.export.writing import QuantizedModel, write_artifact
 from nibblelm.models.device import CPU
 from nibblelm.progress import Progress, silent
-from nibblelm.quant.budget import spend
+from nibblelm.quant.budget import Allocator
 from nibblelm.quant.calibration import Calibrator
 from nibblelm.quant.plan import Format, for_rotated_model, nearest_recipe, plan_formats
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
 from nibblelm.quant.rounding import RoundedWeights
-from nibblelm.quant.sensitivity import estimate_losses
+from nibblelm.quant.sensitivity import Sensitivity, measure_sensitivity
 from nibblelm.quant.store import WeightStore
+
+# Gradients are dear, so only every so many sequences get them. Too few would mislead rounding.
+SENSITIVITY_STRIDE, LEAST_SENSITIVITY_TOKENS = 4, 2048
 
 
 def quantize_model(
@@ -33,7 +40,7 @@ def quantize_model(
     recipe: Recipe,
     backend: Backend,
     context: int,
-    calibrate: str | os.PathLike[str],
+    calibrate: CalibrationRequest,
     further_bytes: int,
     folder: Path,
     progress: Progress,
@@ -44,31 +51,24 @@ def quantize_model(
     A budget leaves room for `further_bytes`, beyond what every file holds.
     """
     spec, trained = checkpoint.spec, TrainedGrids.survey(checkpoint, backend, progress)
+    budget = Budget(checkpoint, recipe, backend, context, further_bytes)
     own_plans = trained.own_plans(recipe) if recipe.is_default else []
     plans = own_plans or [plan_formats(recipe, spec, checkpoint.dtype, backend.storage)]
-    plan = plans[0]
-    if (most := recipe.max_size_mb) and (
-        file_bytes(checkpoint, plan, backend, context, further_bytes) > most * 1e6
-    ):
-        plan = plans[-1]
-    store, kept = WeightStore(spec, folder), trained.kept_by(plan)
-    if calibrates := not kept and _calibrates(recipe, plan, calibrate):
-        plan = for_rotated_model(plan, spec, backend.storage)
-    spare = spare_bytes(checkpoint, recipe, plan, backend, context, further_bytes)
+    plan = next(filter(budget.allows, plans), plans[-1])
+    store, kept = WeightStore(spec, folder), frozenset[str]()
     calibration, notes = None, list[str]()
 
-    if kept:
-        # Nothing is measured, so a budget widens the smallest of the other matrices first.
-        plan = spend(spare, plan, spec, dict.fromkeys(plan.keys() - kept, 1.0), backend.storage)
+    if trained.kept_by(plan) and (budget.allows(plan) or not recipe.is_bits_limit):
+        plan = _widen_blindly(plan, trained.kept_by(plan), budget)
         kept = trained.kept_by(plan)
         weights = KeptWeights(checkpoint, plan, backend.scales, backend, kept)
         store.save_all(weights, progress)
-        notes = [*trained.why_uncalibrated(plan, calibrate), *weights.notes()]
-    elif calibrates:
-        plan, calibration = _calibrate(
-            checkpoint, plan, backend, spare, calibrate, store, progress, device
-        )
+        notes = [*trained.why_uncalibrated(plan, calibrate.text), *weights.notes()]
+    elif _calibrates(recipe, plan, calibrate):
+        plan, calibration = _calibrate(plan, budget, calibrate, store, progress, device)
+        notes = [*calibrate.shortfall(calibration)]
     else:
+        budget.spare_bytes(plan)
         store.save_all(RoundedWeights(checkpoint, plan, backend.scales), progress)
 
     return QuantizedModel(
@@ -83,50 +83,71 @@ def quantize_model(
     )
 
 
+def _widen_blindly(
+    plan: dict[str, Format], kept: frozenset[str], budget: Budget
+) -> dict[str, Format]:
+    """Nothing is measured, so all rows that are not kept count as equally sensitive."""
+    if not budget.recipe.has_budget:
+        return plan
+    spec, storage = budget.checkpoint.spec, replace(budget.backend.storage, has_ranges=False)
+    names = [name for name in plan if plan[name].needs_calibration and name not in kept]
+    losses = {name: torch.ones(rows) for name, (rows, _) in spec.matrix_shapes().items()}
+    allocator = Allocator(plan, names, spec, storage, may_narrow=False)
+    return allocator.spend(budget.spare_bytes(plan), losses)
+
+
 def _calibrate(
-    checkpoint: Checkpoint,
     plan: dict[str, Format],
-    backend: Backend,
-    spare: int,
-    calibrate: str | os.PathLike[str],
+    budget: Budget,
+    request: CalibrationRequest,
     store: WeightStore,
     progress: Progress,
     device: torch.device,
 ) -> tuple[dict[str, Format], Calibration]:
-    """Fills `store`. The plan comes back with `spare` bytes spent."""
-    if calibrate == "auto":
-        origin, tokens = "sampled", _sample(checkpoint, store.folder / "sampler.pte", progress)
+    """Fills `store`. The plan comes back with the budget spent."""
+    checkpoint, backend, spec = budget.checkpoint, budget.backend, store.spec
+    plan = for_rotated_model(plan, spec, backend.storage)
+    has_budget = budget.recipe.has_budget
+    priced = {name: it for name, it in plan.items() if has_budget and it.needs_calibration}
+    allocator = Allocator(plan, priced, spec, backend.storage)
+    spare = budget.spare_bytes(allocator.narrowest())
+
+    count = request.tokens or default_tokens(spec)
+    if request.text == "auto":
+        origin, tokens = "sampled", _sample(checkpoint, count, store.folder, progress)
     else:
-        origin, tokens = "file", read_tokens(checkpoint, Path(calibrate))
-    rotated = RotatedWeights(checkpoint)
-    if spare:
-        losses = estimate_losses(rotated, tokens, progress, device)
-        plan = spend(spare, plan, checkpoint.spec, losses, backend.storage)
-    Calibrator(rotated, plan, backend.scales, device).fill(store, tokens, progress)
+        origin, tokens = "file", read_tokens(checkpoint, Path(request.text), count)
+    rotated, sensitivity = RotatedWeights(checkpoint), Sensitivity()
+    few = tokens[::SENSITIVITY_STRIDE]
+    if priced or few.numel() >= LEAST_SENSITIVITY_TOKENS:
+        sensitivity = measure_sensitivity(rotated, few, priced, progress, device)
+    plan = allocator.spend(spare, sensitivity.losses)
+    Calibrator(rotated, plan, backend.scales, sensitivity, device).fill(store, tokens, progress)
     return plan, Calibration(origin, tokens.numel())
 
 
-def _calibrates(recipe: Recipe, plan: dict[str, Format], calibrate: object) -> bool:
+def _calibrates(recipe: Recipe, plan: dict[str, Format], request: CalibrationRequest) -> bool:
     would_gain = any(format.needs_calibration for format in plan.values())
-    if calibrate == "off" and recipe.has_budget and would_gain:
+    if request.text == "off" and recipe.has_budget and would_gain:
         raise NibbleError(
-            "The quality preset and --max-size measure which layers are sensitive, "
+            "--bits, --max-size and the quality preset measure which layers are sensitive, "
             "so they cannot go with --calibrate off."
         )
-    if calibrate not in ("auto", "off") and not would_gain:
+    if not would_gain and (request.text not in ("auto", "off") or request.tokens):
         raise NibbleError(
-            "Calibration serves 4-bit weights, and this recipe has none. Drop --calibrate."
+            "Calibration serves weights of under 8 bits, and this recipe has none. "
+            f"Drop {'--calibration-tokens' if request.tokens else '--calibrate'}."
         )
-    return would_gain and calibrate != "off"
+    return would_gain and request.text != "off"
 
 
-def _sample(checkpoint: Checkpoint, path: Path, progress: Progress) -> Tensor:
+def _sample(checkpoint: Checkpoint, count: int, folder: Path, progress: Progress) -> Tensor:
     """Sample through an int8 artifact, which is nearly the float model and many times faster."""
-    recipe = parse_recipe("int8")
+    recipe, path = parse_recipe("int8"), folder / "sampler.pte"
     plan = plan_formats(recipe, checkpoint.spec, checkpoint.dtype)
     model = QuantizedModel(checkpoint, recipe, plan, RoundedWeights(checkpoint, plan, FUSED.scales))
     for _ in progress(1, "Building an int8 sampler"):
         write_artifact(path, model, FUSED, checkpoint.spec.context, {}, silent)
-    tokens = sample_tokens(checkpoint, path, progress)
+    tokens = sample_tokens(checkpoint, path, count, progress)
     path.unlink()
     return tokens

@@ -15,6 +15,7 @@ from nibblelm.artifact.manifest import (
     Manifest,
     ProgramInfo,
     StoredMatrix,
+    StoredRange,
     cache_features,
     text_features,
 )
@@ -83,14 +84,18 @@ def _describe(
         *cache_features(spec.cache_groups),
         f"tokenizer:{checkpoint.text.tokenizer}",
         *text_features(checkpoint.text),
-        *(f"encoding:{format.codec.name}" for format in plan.values()),
+        *(f"encoding:{codec.name}" for format in plan.values() for codec in format.codecs),
     }
     matrices = []
     for name, shape in spec.matrix_shapes().items():
         format = plan[name]
         layout = (format.codec.name, *shape, format.group_size, format.asked_group_size)
         stored, kept = written.matrix_bytes[name], name in model.kept
-        matrices.append(StoredMatrix(name, *layout, stored, kept, format.hadamard))
+        ranges = tuple(
+            StoredRange(it.codec.name, rows, it.group_size, it.stored_bytes(rows, shape[1]))
+            for rows, it in format.ranges
+        )
+        matrices.append(StoredMatrix(name, *layout, stored, kept, format.hadamard, ranges))
     own = {} if model.is_own_recipe is None else {"from_checkpoint": model.is_own_recipe}
     digest = ProgramFile(path, size).digest()
     return checkpoint.describe(
@@ -112,6 +117,6 @@ def _activations(model: QuantizedModel, backend: Backend) -> str:
     """Each way in which the linears round their inputs."""
     is_tied = model.checkpoint.spec.tied
     tables = [LAYER_TABLE] if is_tied else [LAYER_TABLE, "embedding"]
-    linears = (it.codec for name, it in model.plan.items() if name not in tables)
+    linears = (each for name, it in model.plan.items() if name not in tables for each in it.codecs)
     codecs = [codec for codec in linears if isinstance(codec, IntegerCodec)] or [INT8]
     return ", or ".join(sorted({backend.activations(codec) for codec in codecs}, reverse=True))

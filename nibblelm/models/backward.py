@@ -1,6 +1,7 @@
 """Gradients of the float decoder, with one layer's weights in memory at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from nibblelm.models.decoder import block_forward, capped, embed, float_linear
 from nibblelm.models.mixers.mixer import Carry
 from nibblelm.models.mixers.per_layer_input import EMBEDDED, LAYER_ROWS
 from nibblelm.models.spec import ModelSpec
-from nibblelm.models.weights import Linear, Weights
+from nibblelm.models.weights import BlockWeights, Linear, Weights
 from nibblelm.progress import Progress
 
 
@@ -25,16 +26,22 @@ class Trace:
     """A forward pass that has kept each layer's inputs, so that it can be run backward once."""
 
     def __init__(
-        self, weights: Weights[Tensor], tokens: Tensor, device: torch.device, progress: Progress
+        self,
+        weights: Weights[Tensor],
+        tokens: Tensor,
+        device: torch.device,
+        progress: Progress,
+        product: Callable[[Tensor, Linear[Tensor]], Tensor] = float_linear,
     ) -> None:
-        self._weights, spec = weights, weights.spec
+        self._weights, self._product, spec = weights, product, weights.spec
         self._inputs: list[tuple[Tensor, Carry]] = []
         self._gradients: Carry = {}  # of the carry's entries, summed over the layers so far
         x, carry = embed(weights, tokens, device)
         for layer in progress(spec.n_layers, "Tracing the float model"):
             self._inputs.append((x, carry.copy()))
             for block in spec.layer(layer):
-                x = block_forward(x, carry, block, weights.block(block), spec)
+                own = weights.block(block)
+                x = block_forward(x, carry, block, own, spec, partial(self._apply, own))
         self.stream = x
 
     def backward(
@@ -52,6 +59,9 @@ class Trace:
     def layer_rows_gradient(self) -> Tensor:
         return self._gradients[LAYER_ROWS]
 
+    def _apply(self, own: BlockWeights[Tensor], name: str, x: Tensor) -> Tensor:
+        return self._product(x, own.linears[name])
+
     def _through_layer(self, layer: int) -> Iterator[tuple[LinearCall, Tensor]]:
         spec, (stream, given) = self._weights.spec, self._inputs.pop()
         given = {name: it.detach().requires_grad_() for name, it in given.items()}
@@ -59,10 +69,8 @@ class Trace:
         carry, calls = given.copy(), list[LinearCall]()
 
         def record(name: str, x: Tensor) -> Tensor:
-            linear = own.linears[name]
-            calls.append(
-                LinearCall(block.name_of(name), linear, x.detach(), float_linear(x, linear))
-            )
+            outputs = self._apply(own, name, x)
+            calls.append(LinearCall(block.name_of(name), own.linears[name], x.detach(), outputs))
             return calls[-1].outputs
 
         with torch.enable_grad():
@@ -84,9 +92,14 @@ class Trace:
 
 
 def logit_gradient(products: Tensor, spec: ModelSpec, generator: torch.Generator) -> Tensor:
-    """Of the loss on tokens that the model itself would draw, by the head's [T, vocabulary]."""
+    """A gradient of the head's [T, vocabulary] whose square, on average, is the KL's curvature.
+
+    That of a token drawn from the model would do too, but the odd rare token would dominate it.
+    """
     logits = capped(products.clone(), spec) if spec.logit_cap else products
-    gradient = logits.softmax(-1)
-    drawn = torch.multinomial(gradient.cpu(), 1, generator=generator).flatten()
-    gradient[torch.arange(len(drawn)), drawn] -= 1
+    probabilities, (tokens, width) = logits.softmax(-1), logits.shape
+    signs = torch.randint(2, (2 * width,), generator=generator) * 2.0 - 1
+    signs = signs.unfold(0, width, 1)[torch.randint(width, (tokens,), generator=generator)]
+    gradient = probabilities.sqrt().mul_(signs.to(logits))
+    gradient.addcmul_(probabilities, gradient.sum(-1, keepdim=True), value=-1)
     return gradient * (1 - (logits / spec.logit_cap).square()) if spec.logit_cap else gradient

@@ -51,6 +51,11 @@ class ModelSpec:
         return self.blocks[-1].layer + 1
 
     @property
+    def parameters(self) -> int:
+        """Of its matrices."""
+        return sum(rows * columns for rows, columns in self.matrix_shapes().values())
+
+    @property
     def cached_blocks(self) -> list[Block[Mixer]]:
         return [block for block in self.blocks if block.mixer.cache]
 

@@ -1,32 +1,142 @@
-"""Spending spare bytes where they buy the most quality."""
+"""Spending bytes where they lower the KL divergence most."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import groupby, pairwise
 
+import torch
+from torch import Tensor
+
+from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.models.spec import ModelSpec
-from nibblelm.quant.codecs import IntegerCodec
+from nibblelm.quant.codecs import INT8, INTEGER_CODECS, INTEGER_SCALE_CODECS, Codec, IntegerCodec
+from nibblelm.quant.gptq import ColumnRounder
+from nibblelm.quant.matrix import BLOCK
+from nibblelm.quant.packing import PANEL_SCALES
 from nibblelm.quant.plan import ANY_FORMAT, Format, Storage
 from nibblelm.quant.recipe import Scheme
 
+TABLES = ("embedding", "head")
+# A vocabulary starts with its commonest tokens, and often ends with its control tokens. So ranges
+# start at this many rows and double, and as many at the end have a range of their own.
+SHORTEST_RANGE = 512
+TABLE_BITS = 4
+ROTATED_INT8_GROUP = 256  # rotated weights have no outliers, so they need few scales
 
-def spend(
-    spare_bytes: int,
-    plan: dict[str, Format],
-    spec: ModelSpec,
-    losses: Mapping[str, float],
-    storage: Storage = ANY_FORMAT,
-) -> dict[str, Format]:
-    """Give a wider codec to those in `losses` that lose the most for each byte, while they fit."""
-    wider, costs = {}, {}
-    for name, shape in spec.matrix_shapes().items():
-        narrow = plan[name]
-        if name in losses and isinstance(narrow.codec, IntegerCodec) and narrow.codec.wider:
-            scheme = Scheme(narrow.codec.wider.bits, narrow.asked_group_size or narrow.group_size)
-            wider[name] = storage.quantized(spec, name, scheme, shape[1])
-            before, after = (storage.cost(spec, name, it, shape) for it in (narrow, wider[name]))
-            costs[name] = after - before
-    chosen = {}
-    for name in sorted(wider, key=lambda name: losses[name] / costs[name], reverse=True):
-        if costs[name] <= spare_bytes:
-            spare_bytes -= costs[name]
-            chosen[name] = wider[name]
-    return plan | chosen
+
+@dataclass
+class _Part:
+    """Rows that get one format."""
+
+    name: str
+    rows: slice
+    choices: list[Format]  # from the narrowest
+    costs: list[int]  # in bytes
+    chosen: int = 0
+
+
+class Allocator:
+    """Chooses widths for the matrices in `names`. The rest of `plan` stays as it is."""
+
+    def __init__(
+        self,
+        plan: Mapping[str, Format],
+        names: Iterable[str],
+        spec: ModelSpec,
+        storage: Storage = ANY_FORMAT,
+        may_narrow: bool = True,
+    ) -> None:
+        self._plan, self._shapes, self._parts = plan, spec.matrix_shapes(), list[_Part]()
+        for name in names:
+            height, width = self._shapes[name]
+            least = 0 if may_narrow else plan[name].codec.bits
+            choices = [it for it in _choices(plan, name, spec, storage) if it.codec.bits >= least]
+            has_ranges = name in TABLES and storage.has_ranges
+            for start, stop in pairwise(_range_bounds(height) if has_ranges else (0, height)):
+                costs = [storage.cost(spec, name, it, (stop - start, width)) for it in choices]
+                self._parts.append(_Part(name, slice(start, stop), choices, costs))
+
+    def narrowest(self) -> dict[str, Format]:
+        return self._as_plan(self._parts)
+
+    def spend(self, spare_bytes: int, losses: Mapping[str, Tensor]) -> dict[str, Format]:
+        """Widen `narrowest()` a step at a time, where a byte saves the most, while the steps fit.
+
+        Calibration text has few control tokens and few scripts, and cannot speak for their rows.
+        So where all could have 4 bits, no row of a table has fewer.
+        """
+        parts = [replace(part) for part in self._parts]
+
+        def widen(part: _Part, to: int) -> int:
+            cost, part.chosen = part.costs[to] - part.costs[part.chosen], to
+            return cost
+
+        plain = [sum(it.codec.bits < TABLE_BITS for it in part.choices) for part in parts]
+        if (
+            sum(it.costs[at] - it.costs[0] for it, at in zip(parts, plain, strict=True))
+            <= spare_bytes
+        ):
+            for part, at in zip(parts, plain, strict=True):
+                spare_bytes -= widen(part, at) if part.name in (*TABLES, LAYER_TABLE) else 0
+
+        steps = list[tuple[float, int, int]]()
+
+        def offer(index: int) -> None:
+            part = parts[index]
+            if (now := part.chosen) + 1 < len(part.choices):
+                before, after = (_noise(it.codec, it.group_size) for it in part.choices[now:][:2])
+                saved = float(losses[part.name][part.rows].sum()) * (before - after)
+                cost = part.costs[now + 1] - part.costs[now]
+                heapq.heappush(steps, (-saved / max(cost, 1), index, cost))
+
+        for index in range(len(parts)):
+            offer(index)
+        while steps:
+            _, index, cost = heapq.heappop(steps)
+            if cost <= spare_bytes:
+                spare_bytes -= widen(parts[index], parts[index].chosen + 1)
+                offer(index)
+        return self._as_plan(parts)
+
+    def _as_plan(self, parts: list[_Part]) -> dict[str, Format]:
+        plan = dict(self._plan)
+        for name, own in groupby(parts, lambda part: part.name):
+            runs = groupby(own, lambda part: part.choices[part.chosen])
+            ranges = [(sum(it.rows.stop - it.rows.start for it in run), key) for key, run in runs]
+            _, longest = max(ranges, key=lambda it: it[0])
+            plan[name] = replace(longest, ranges=tuple(ranges) if len(ranges) > 1 else ())
+        return plan
+
+
+def _choices(
+    plan: Mapping[str, Format], name: str, spec: ModelSpec, storage: Storage
+) -> list[Format]:
+    planned = plan[name]
+    is_rotated = planned.codec in INTEGER_SCALE_CODECS.values()
+    codecs = (INTEGER_SCALE_CODECS if is_rotated else INTEGER_CODECS).values()
+    usable = (it for it in codecs if it.needs_calibration and it not in storage.lacking)
+    asked = planned.asked_group_size or planned.group_size
+    scheme = Scheme(INT8.bits, ROTATED_INT8_GROUP if is_rotated else asked)
+    widest = storage.quantized(spec, name, scheme, spec.matrix_shapes()[name][1])
+    if is_rotated:
+        widest = replace(widest, asked_group_size=None, hadamard=planned.hadamard)
+    return [*(replace(planned, codec=codec) for codec in usable), widest]
+
+
+def _range_bounds(rows: int) -> list[int]:
+    last = (rows - SHORTEST_RANGE) // BLOCK * BLOCK
+    doubling = (SHORTEST_RANGE << step for step in range(rows.bit_length()))
+    return [0, *(it for it in doubling if it < last), *([last] if last > 0 else []), rows]
+
+
+@cache
+def _noise(codec: Codec, group_size: int) -> float:
+    """The mean square error of rounding weights that are normal, with a variance of 1."""
+    assert isinstance(codec, IntegerCodec)
+    group_size = min(group_size, 512)  # beyond which it hardly grows
+    width = 512 // group_size * group_size
+    weight = torch.randn(2 * BLOCK, width, generator=torch.Generator().manual_seed(0))
+    rounded = ColumnRounder(torch.eye(width), group_size, PANEL_SCALES).round(weight, codec)
+    return float((rounded.dequantize() - weight).square().mean())

@@ -1,8 +1,8 @@
 """Rounding a whole model, a block at a time, for the inputs that it meets on some text."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,22 +13,19 @@ from nibblelm.models.mixers.mixer import Carry, Mixer
 from nibblelm.models.spec import Block
 from nibblelm.models.weights import BlockWeights, Head, Linear, Weights
 from nibblelm.progress import Progress
-from nibblelm.quant.codecs import INT8, IntegerCodec, ScaleRule
-from nibblelm.quant.gptq import damped, hessian, round_with_feedback
+from nibblelm.quant.codecs import IntegerCodec, ScaleRule
+from nibblelm.quant.gptq import ColumnRounder
 from nibblelm.quant.hadamard import hadamard
-from nibblelm.quant.kernel_linear import fastest_linear
-from nibblelm.quant.matrix import BLOCK, Matrix
-from nibblelm.quant.packing import PANEL_SCALES
+from nibblelm.quant.hessian import CHUNK_SEQUENCES, Hessian, transformed
+from nibblelm.quant.kernel_linear import fastest_linear, int8_linear
+from nibblelm.quant.matrix import Matrix, QuantizedMatrix, RangedMatrix
 from nibblelm.quant.plan import Format
-from nibblelm.quant.rounding import checked, round_matrix, round_to_format
+from nibblelm.quant.rounding import checked, round_to_format
+from nibblelm.quant.sensitivity import Sensitivity
 from nibblelm.quant.store import WeightStore
 
-FIRST_TOKEN_SHARE = 0.1
-# Inputs that no rotation has mixed are mostly quiet, so a sample shows each one's energy far better
-# than how they vary together. Their Hessian's diagonal is raised by this share.
-SHRINKAGE = 0.15
-REFIT_SHARE = 0.5  # of the least-squares step, since part of it fits only the calibration text
-CHUNK_SEQUENCES = 8  # whose temporaries are small enough to be reused
+# With this many tokens for each input, half of the refit's step fits only the calibration text.
+REFIT_TOKENS_PER_INPUT = 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +39,7 @@ class Calibrator:
     weights: Weights[Tensor]
     plan: Mapping[str, Format]
     rule: ScaleRule
+    sensitivity: Sensitivity = field(default_factory=Sensitivity)
     device: torch.device = CPU  # for the forward passes and the Hessians
 
     def fill(self, store: WeightStore, tokens: Tensor, progress: Progress) -> None:
@@ -57,22 +55,11 @@ class Calibrator:
         del reference, carry
 
         for _ in progress(1, "Calibrating the head"):
-            x, head = head_inputs(weights, x), weights.head()
-            if head.weight is None:
-                store.save("embedding", self._fit("embedding", weights.embedding(), x))
-                store.save("head", head)
-            else:
-                store.save("embedding", self._fit("embedding", weights.embedding(), None))
-                store.save("head", Head(head.norm, self._fit("head", head.weight, x)))
-            store.save("table_basis", weights.table_basis())
+            self._fit_tables(store, head_inputs(weights, x))
 
     def _advance(self, reference: Tensor, block: Block[Mixer], own: BlockWeights[Tensor]) -> None:
         """Take the reference stream through a block, in place."""
-        products = {}
-        for name, linear in own.linears.items():
-            rounded = round_matrix(linear.weight, INT8, BLOCK, PANEL_SCALES)
-            matrix = checked(block.name_of(name), rounded)
-            products[name] = fastest_linear(Linear(matrix, linear.bias), self.device)
+        products = {name: int8_linear(it, self.device) for name, it in own.linears.items()}
         for x in reference.split(CHUNK_SEQUENCES):
             x[:] = block_forward(
                 x, {}, block, own, self.weights.spec, lambda it, x: products[it](x)
@@ -93,50 +80,62 @@ class Calibrator:
             weight, bias, wanted = own.linears[name].weight, own.linears[name].bias, None
             if reference is not None and block.mixer.linears(spec.dim)[name].stream == "writes":
                 wanted = (reference - stream).sub_(0 if bias is None else bias.to(x))
-            fitted[name] = Linear(self._fit(block.name_of(name), weight, x, wanted), bias)
+            fitted[name] = Linear(self._fit_linear(block.name_of(name), weight, x, wanted), bias)
             return fastest_linear(fitted[name], self.device)(x)
 
         result = block_forward(stream, carry, block, own, spec, fit_and_apply)
         store.save(block, BlockWeights(fitted, own.floats))
         return result
 
-    def _fit(
-        self, name: str, weight: Tensor, inputs: Tensor | None, wanted: Tensor | None = None
-    ) -> Matrix:
+    def _fit_linear(self, name: str, weight: Tensor, x: Tensor, wanted: Tensor | None) -> Matrix:
         """For [batch, T, width] inputs, and moved towards the `wanted` outputs if there are any."""
-        target = self.plan[name]
-        if inputs is None or not target.needs_calibration:
-            return checked(name, round_to_format(weight, target, self.rule))
-        assert isinstance(target.codec, IntegerCodec) and target.group_size is not None
-        parts = (hessian(x[:, 1:].flatten(0, 1)) for x in inputs.split(CHUNK_SEQUENCES))
-        later = reduce(Tensor.add_, parts).cpu()
-        gram, size = later + hessian(first_tokens(inputs)).cpu(), target.hadamard
-        if size:
-            gram.diagonal().mul_(1 + SHRINKAGE)
+        if self.plan[name].group_size is None:
+            return self._round(name, weight, None)
+        hessian = Hessian.of(x)
+        regularized = hessian.regularized(is_mixed=not self.plan[name].hadamard)
         if wanted is not None:
-            weight = _refit(weight, inputs, wanted, later, gram)
-        weight, gram = hadamard(weight, size), hadamard(hadamard(gram, size).T, size)
-        matrix = round_with_feedback(weight, gram, target.codec, target.group_size, self.rule)
-        return checked(name, replace(matrix, hadamard=size))
+            weight = _refit(weight, x, wanted, hessian, regularized)
+        del hessian
+        return self._round(name, weight, regularized)
+
+    def _fit_tables(self, store: WeightStore, x: Tensor) -> None:
+        """From the head's inputs. A tied table is fitted to both of its uses."""
+        head, lookup = self.weights.head(), self.sensitivity.lookup
+        inputs = Hessian.of(x)
+        is_mixed = not self.plan["embedding" if head.weight is None else "head"].hadamard
+        hessian = inputs.regularized(is_mixed) * (self.sensitivity.head_weight / inputs.tokens)
+        if head.weight is None:
+            lookup = hessian if lookup is None else hessian + lookup
+            store.save("head", head)
+        else:
+            store.save("head", Head(head.norm, self._round("head", head.weight, hessian)))
+        del head
+        store.save("embedding", self._round("embedding", self.weights.embedding(), lookup))
+        store.save("table_basis", self.weights.table_basis())
+
+    def _round(self, name: str, weight: Tensor, hessian: Tensor | None) -> Matrix:
+        target, coupling = self.plan[name], self.sensitivity.couplings.get(name)
+        if hessian is None or target.group_size is None:
+            return checked(name, round_to_format(weight, target, self.rule))
+        weight, hessian = hadamard(weight, target.hadamard), transformed(hessian, target.hadamard)
+        rounder = cache(lambda group_size: ColumnRounder(hessian, group_size, self.rule))
+
+        def round_rows(rows: Tensor, format: Format) -> QuantizedMatrix:
+            assert isinstance(format.codec, IntegerCodec)
+            own = rounder(format.group_size)
+            if coupling is None:
+                matrix = own.round(rows, format.codec)
+            else:
+                matrix = own.round_coupled(rows, coupling.float(), format.codec)
+            return replace(matrix, hadamard=target.hadamard)
+
+        ranges = tuple(round_rows(weight[rows], it) for rows, it in target.slices())
+        return checked(name, RangedMatrix(ranges) if target.ranges else ranges[0])
 
 
-def _refit(weight: Tensor, inputs: Tensor, wanted: Tensor, later: Tensor, gram: Tensor) -> Tensor:
-    """Least squares on all but the first tokens, whose drift is too large to be a guide.
-
-    `later` is the Hessian of those tokens, and `gram` the one that the matrix is rounded for.
-    """
+def _refit(weight: Tensor, x: Tensor, wanted: Tensor, seen: Hessian, regularized: Tensor) -> Tensor:
+    """Least squares on all but the first tokens, whose drift is too large to be a guide."""
     wanted[:, 0] = 0
-    misses = (inputs.flatten(0, 1).T @ wanted.flatten(0, 1)).cpu() - later @ weight.T
-    step = torch.cholesky_solve(misses, torch.linalg.cholesky(damped(gram)))
-    return weight + REFIT_SHARE * step.T
-
-
-def first_tokens(x: Tensor) -> Tensor:
-    """Each sequence's first token of [batch, T, width], scaled to a fixed share of its energy.
-
-    Every later token attends to the first, so an error there is felt everywhere. Left as they are,
-    its inputs would count for too little after a norm, and drown all others where they are huge.
-    """
-    energy: Tensor = x.norm(dim=-1, keepdim=True).square()
-    weights = (FIRST_TOKEN_SHARE * energy[:, 1:].sum(1) / energy[:, 0]).nan_to_num(posinf=0)
-    return x[:, 0] * weights.sqrt()
+    misses = (x.flatten(0, 1).T @ wanted.flatten(0, 1)).cpu() - seen.later @ weight.T
+    step = torch.cholesky_solve(misses, torch.linalg.cholesky(regularized))
+    return weight + step.T * (seen.tokens / (seen.tokens + REFIT_TOKENS_PER_INPUT * len(misses)))

@@ -51,7 +51,6 @@ class IntegerCodec:
     bits: int
     lowest: int
     highest: int
-    wider: IntegerCodec | None = None  # what a budget may buy in its place
 
     scale_bits: ClassVar[int] = 16  # of each group
     row_scale_bytes: ClassVar[int] = 0
@@ -59,7 +58,7 @@ class IntegerCodec:
 
     @property
     def needs_calibration(self) -> bool:
-        return self.wider is not None  # the widest leaves nothing to gain
+        return self.bits < 8  # at 8 there is too little to gain
 
     def row_bytes(self, columns: int, group_size: int) -> int:
         """Of a row of whole groups, with its scales."""
@@ -77,11 +76,14 @@ class IntegerCodec:
         """[..., group_size] -> [..., 1]: fp32 scales that `scale_dtype` holds exactly."""
         return rule.storable(groups.abs().amax(-1, keepdim=True) / self.highest)
 
-    def candidate_scales(self, likely: Tensor, rule: ScaleRule) -> Tensor:
-        """[rows] -> [candidates, rows]: scales around `likely` that are worth a trial."""
+    def trial_scales(self, weight: Tensor, rule: ScaleRule) -> Tensor:
+        """In rising order, the scales that calibration may give these rows' groups."""
         import torch
 
-        return rule.storable(torch.linspace(0.89, 1.10, 8)[:, None] * likely.abs()).copysign(likely)
+        largest = 1.1 * weight.abs().max() / self.highest
+        ladder = rule.storable(largest * 1.05 ** -torch.arange(300))  # down to a millionth of it
+        scales: Tensor = torch.cat([-ladder, ladder] if rule.signed else [ladder]).unique()
+        return scales
 
     def nearest(self, groups: Tensor, scales: Tensor) -> Tensor:
         return (groups / scales).round_().clamp_(self.lowest, self.highest)
@@ -148,25 +150,24 @@ class IntegerScaleCodec(NarrowCodec):
         shape = (*groups.shape[:-1], 1)
         return self._least_error(groups, (groups.new_full(shape, it) for it in self.multipliers))
 
-    def candidate_scales(self, likely: Tensor, rule: ScaleRule) -> Tensor:
-        table = likely.new_tensor(self.multipliers)
-        return table[(table[:, None] - 1.02 * likely).abs().topk(3, dim=0, largest=False).indices]
+    def trial_scales(self, weight: Tensor, rule: ScaleRule) -> Tensor:
+        return weight.new_tensor(self.multipliers)
 
 
 Codec = IntegerCodec | FloatCodec
 
 INT8 = IntegerCodec("int8", 8, -127, 127)
-INT3 = NarrowCodec("int3", 3, -4, 3, wider=INT8)
-INT4 = NarrowCodec("int4", 4, -8, 7, wider=INT8)
-INT5 = NarrowCodec("int5", 5, -16, 15, wider=INT8)
-INT6 = NarrowCodec("int6", 6, -32, 31, wider=INT8)
+INT3 = NarrowCodec("int3", 3, -4, 3)
+INT4 = NarrowCodec("int4", 4, -8, 7)
+INT5 = NarrowCodec("int5", 5, -16, 15)
+INT6 = NarrowCodec("int6", 6, -32, 31)
 
 # native/kernels/codecs.h has the same tables.
 _UP_TO_4_BITS = (-15, -13, -11, -10, -9, -8, -7, -5, 4, 6, 8, 9, 10, 12, 14, 16)
-INT3I = IntegerScaleCodec("int3i", 3, -4, 3, INT8, multipliers=_UP_TO_4_BITS)
-INT4I = IntegerScaleCodec("int4i", 4, -8, 7, INT8, multipliers=_UP_TO_4_BITS)
-INT5I = IntegerScaleCodec("int5i", 5, -16, 15, INT8, multipliers=(*range(-7, 0), *range(1, 9)))
-INT6I = IntegerScaleCodec("int6i", 6, -32, 31, INT8, multipliers=(-3, -2, -1, 1, 2, 3, 4))
+INT3I = IntegerScaleCodec("int3i", 3, -4, 3, multipliers=_UP_TO_4_BITS)
+INT4I = IntegerScaleCodec("int4i", 4, -8, 7, multipliers=_UP_TO_4_BITS)
+INT5I = IntegerScaleCodec("int5i", 5, -16, 15, multipliers=(*range(-7, 0), *range(1, 9)))
+INT6I = IntegerScaleCodec("int6i", 6, -32, 31, multipliers=(-3, -2, -1, 1, 2, 3, 4))
 
 FP32 = FloatCodec("fp32", 32, "float32")
 FP16 = FloatCodec("fp16", 16, "float16")

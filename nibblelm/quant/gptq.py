@@ -1,75 +1,104 @@
 """Rounding that keeps a linear's outputs close, rather than its weights (GPTQ, Frantar et al.).
 
-Columns are rounded in turn, and each one's error is made up by those still to come. With the
-inputs' Hessian factored as U·diag(pivots)·Uᵀ, U upper triangular with a unit diagonal, a row's
-loss is the sum over columns of pivot · (how far the column was rounded)².
+Columns are rounded in turn. With the inputs' Hessian factored as Lᵀ·diag(pivots)·L, a column aims
+at its weight plus L times the errors of those before it, and a row's loss is then the sum of
+pivot · (how far the column missed its aim)². native/rounding has that loop.
+
+Rows can make up for each other in the same way, where the model is more sensitive to some
+combinations of outputs than to others (YAQA, Tseng et al.).
 """
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nibblelm.errors import NibbleError
+from nibblelm._native import round_columns
 from nibblelm.quant.codecs import IntegerCodec, ScaleRule
-from nibblelm.quant.matrix import BLOCK, QuantizedMatrix
+from nibblelm.quant.hessian import damp, factor
+from nibblelm.quant.kernel_linear import kernel_settings
+from nibblelm.quant.matrix import BLOCK, QuantizedMatrix, concatenate, select_rows
+from nibblelm.quant.rounding import round_matrix
 
-DAMPING = 0.02  # of the Hessian's mean diagonal
-CHUNK_WEIGHTS = 2**17  # of one group, in all the rows that are rounded at once
-GRAM_COLUMNS = 192
-
-
-def hessian(x: Tensor) -> Tensor:
-    """xᵀx for [tokens, width]. It is symmetric, so only half is computed."""
-    width = x.shape[1]
-    gram = x.new_empty(width, width)
-    for start in range(0, width, GRAM_COLUMNS):
-        end = start + GRAM_COLUMNS
-        strip = x[:, start:].T @ x[:, start:end]
-        gram[start:, start:end], gram[start:end, start:] = strip, strip.T
-    return gram
+CHUNK_WEIGHTS = 2**22  # rounded at once
+STAGE_ROWS = 32  # of a block of coupled rows. They are rounded together, and blind to each other.
+ROW_DAMPING = 0.01
 
 
-def damped(hessian: Tensor) -> Tensor:
-    damping = DAMPING * hessian.diagonal().mean() + torch.finfo().tiny ** 0.5
-    if not damping.isfinite():
-        raise NibbleError(
-            "The model's activations overflow on the calibration text. "
-            "Check the checkpoint, or export with --calibrate off."
+class ColumnRounder:
+    """Rounds any rows whose inputs have this Hessian, which must be positive definite."""
+
+    def __init__(self, hessian: Tensor, group_size: int, rule: ScaleRule) -> None:
+        self._columns, self._group_size, self._rule = len(hessian), group_size, rule
+        self._padding = -self._columns % BLOCK
+        if self._padding:
+            hessian = torch.block_diag(hessian, torch.finfo().eps * torch.eye(self._padding))
+        self._order = _column_order(hessian.diagonal(), group_size)
+        self._feedback, self._pivots = factor(hessian[self._order[:, None], self._order])
+
+    def round(self, weight: Tensor, codec: IntegerCodec) -> QuantizedMatrix:
+        chunks = weight.split(max(BLOCK, CHUNK_WEIGHTS // self._columns // BLOCK * BLOCK))
+        return concatenate([self._round(it.float(), codec) for it in chunks])
+
+    def round_coupled(
+        self, weight: Tensor, coupling: Tensor, codec: IntegerCodec
+    ) -> QuantizedMatrix:
+        """`coupling` is [blocks, size, size]: the outputs' Hessian, for each run of `size` rows."""
+        blocks, size, _ = coupling.shape
+        rows = functional.pad(weight.float(), (0, 0, 0, blocks * size - len(weight)))
+        # A row's errors grow with its length, so rows are compared at unit length.
+        lengths = rows.norm(dim=1).view(blocks, size)
+        coupling = damp(coupling * lengths[:, :, None] * lengths[:, None], ROW_DAMPING)
+        order = coupling.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+        feedback, _ = factor(
+            torch.stack([it[at[:, None], at] for it, at in zip(coupling, order, strict=True)])
         )
-    return hessian.diagonal_scatter(hessian.diagonal() + damping)
+        order = order + size * torch.arange(blocks)[:, None]
+        lengths = lengths.flatten()[order, None]
 
+        errors, stages = rows.new_empty(blocks, size, self._columns), []
+        for start in range(0, size, STAGE_ROWS):
+            stage = slice(start, start + STAGE_ROWS)
+            own, owed = rows[order[:, stage]], feedback[:, stage, :start] @ errors[:, :start]
+            shift = torch.linalg.solve_triangular(feedback[:, stage, stage], owed, upper=False)
+            aims = own + shift * lengths[:, stage]
+            stages.append(self._round(aims.flatten(0, 1), codec))
+            missed = own - stages[-1].dequantize().view_as(own)
+            errors[:, stage] = (missed / lengths[:, stage]).nan_to_num(0, 0, 0)
+        rounded = torch.cat([it.flatten() for it in order.split(STAGE_ROWS, dim=1)])
+        matrix = select_rows(concatenate(stages), rounded.argsort()[: len(weight)])
+        assert isinstance(matrix, QuantizedMatrix)
+        return matrix
 
-def factor(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """U and the pivots of the damped Hessian."""
-    upper = torch.linalg.cholesky(damped(hessian).flip(0, 1)).flip(0, 1)
-    roots = upper.diagonal().clone()
-    return upper.div_(roots), roots.square()
+    def _round(self, weight: Tensor, codec: IntegerCodec) -> QuantizedMatrix:
+        rule, order, group_size = self._rule, self._order, self._group_size
+        row_scales = codec.choose_row_scales(weight, rule)
+        aims = functional.pad(weight, (0, self._padding))[:, order]
+        aims = aims if row_scales is None else aims.div_(row_scales)
+        allowed = codec.trial_scales(aims, rule)
+        if not allowed.isfinite().all():  # for the caller to report
+            return round_matrix(weight, codec, group_size, rule)
 
+        codes = torch.empty(aims.shape, dtype=torch.int8)
+        scales = torch.empty(len(aims), len(order) // group_size)
+        threads, kernels = kernel_settings()
+        round_columns(
+            aims.numpy(),
+            self._feedback.numpy(),
+            self._pivots.numpy(),
+            codec.lowest,
+            codec.highest,
+            group_size,
+            allowed.tolist(),
+            codes.numpy(),
+            scales.numpy(),
+            threads,
+            kernels,
+        )
 
-def round_with_feedback(
-    weight: Tensor, hessian: Tensor, codec: IntegerCodec, group_size: int, rule: ScaleRule
-) -> QuantizedMatrix:
-    """Round [rows, columns], for inputs with that Hessian."""
-    rows, columns = weight.shape
-    padding = -columns % BLOCK
-    hessian = functional.pad(hessian, (0, padding, 0, padding))
-    order = _column_order(hessian.diagonal(), group_size)
-    upper, pivots = factor(hessian[order][:, order])
-
-    row_scales = codec.choose_row_scales(weight, rule)
-    codes = torch.empty(rows, columns + padding, dtype=torch.int8)
-    scales = torch.empty(rows, len(order) // group_size, dtype=codec.scale_dtype(rule))
-    step = max(256, CHUNK_WEIGHTS // group_size)
-    for start in range(0, rows, step):
-        chunk = slice(start, start + step)
-        ordered = functional.pad(weight[chunk].float(), (0, padding)).T[order]
-        if row_scales is not None:
-            ordered /= row_scales[chunk].T
-        chunk_codes, chunk_scales = _round_columns(ordered, upper, pivots, codec, group_size, rule)
-        codes[chunk, order] = chunk_codes.T
-        scales[chunk, order[::group_size] // group_size] = chunk_scales.T
-    codes[:, columns:] = 0
-    return QuantizedMatrix(codes, scales, codec, columns, row_scales)
+        codes = codes[:, order.argsort()]
+        codes[:, self._columns :] = 0
+        scales = scales[:, order[::group_size].argsort()].to(codec.scale_dtype(rule))
+        return QuantizedMatrix(codes, scales, codec, self._columns, row_scales)
 
 
 def _column_order(energy: Tensor, group_size: int) -> Tensor:
@@ -77,55 +106,3 @@ def _column_order(energy: Tensor, group_size: int) -> Tensor:
     columns = energy.view(-1, group_size).argsort(dim=1, descending=True, stable=True)
     groups = energy.view(-1, group_size).sum(1).argsort(descending=True, stable=True)
     return (columns[groups] + group_size * groups[:, None]).flatten()
-
-
-def _round_columns(
-    weight: Tensor,
-    upper: Tensor,
-    pivots: Tensor,
-    codec: IntegerCodec,
-    group_size: int,
-    rule: ScaleRule,
-) -> tuple[Tensor, Tensor]:
-    """Codes [columns, rows] and scales [groups, rows] for a transposed weight."""
-    errors = torch.empty_like(weight)
-    codes, scales = [], []
-    for start in range(0, len(weight), group_size):
-        group = slice(start, start + group_size)
-        identity = torch.eye(group_size)
-        inverse = torch.linalg.solve_triangular(upper[group, group], identity, upper=True)
-        # Where the group's weights should be, given all that has been rounded.
-        wanted = weight[group] + inverse.T @ (upper[:start, group].T @ errors[:start])
-        code, scale = _round_group(wanted, (identity - inverse).T, pivots[group], codec, rule)
-        errors[group] = weight[group] - code * scale
-        codes.append(code.to(torch.int8))
-        scales.append(scale.to(codec.scale_dtype(rule)))
-    return torch.cat(codes), torch.stack(scales)
-
-
-def _round_group(
-    wanted: Tensor, feedback: Tensor, pivots: Tensor, codec: IntegerCodec, rule: ScaleRule
-) -> tuple[Tensor, Tensor]:
-    """Round [group, rows] under every candidate scale at once, and keep each row's best."""
-    scales = _candidate_scales(wanted, codec, rule)  # [candidates, rows]
-    misses = (wanted[:, None] / scales).flatten(1)  # in steps; each becomes its rounding error
-    codes = torch.empty_like(misses)
-    for start in range(0, len(misses), BLOCK):
-        block = slice(start, start + BLOCK)
-        misses[block].addmm_(feedback[block, :start], misses[:start])
-        for column in range(start, start + BLOCK):
-            miss = misses[column].addmv_(misses[start:column].T, feedback[column, start:column])
-            miss -= torch.round(miss, out=codes[column]).clamp_(codec.lowest, codec.highest)
-    losses = (pivots @ misses.square_()).view_as(scales) * scales.square()
-    best, rows = losses.min(0).indices, torch.arange(scales.shape[1])
-    return codes.view(-1, *scales.shape)[:, best, rows], scales[best, rows]
-
-
-def _candidate_scales(wanted: Tensor, codec: IntegerCodec, rule: ScaleRule) -> Tensor:
-    low, high = wanted.amin(0), wanted.amax(0)
-    # A signed scale sends the largest weight to the negative side, which has the extra level.
-    signs = torch.where((high > -low) & rule.signed, -1.0, 1.0)
-    below, above = torch.where(signs < 0, high, -low), torch.where(signs < 0, -low, high)
-    unclipped = torch.maximum(below / (0.5 - codec.lowest), above / (0.5 + codec.highest))
-    # The longer a group, the rarer its largest weight, and the more it pays to clip it.
-    return codec.candidate_scales(signs * unclipped * (BLOCK / len(wanted)) ** 0.05, rule)

@@ -1,5 +1,6 @@
 """A matrix as an artifact stores it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -101,6 +102,17 @@ def select_rows(matrix: Matrix, rows: Tensor | slice) -> Matrix:
     runs = zip(run_owners.tolist(), (chosen - starts[owners]).split(lengths.tolist()), strict=True)
     ranges = tuple(_select(matrix.ranges[owner], own_rows) for owner, own_rows in runs)
     return RangedMatrix(ranges or (_select(matrix.ranges[0], chosen),))
+
+
+def concatenate(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    """The rows of matrices that differ in nothing else."""
+    row_scales = [it.row_scales for it in parts if it.row_scales is not None]
+    return replace(
+        parts[0],
+        codes=torch.cat([it.codes for it in parts]),
+        scales=torch.cat([it.scales for it in parts]),
+        row_scales=torch.cat(row_scales) if row_scales else None,
+    )
 
 
 def _select(matrix: QuantizedMatrix, rows: Tensor | slice) -> QuantizedMatrix:

@@ -1,6 +1,7 @@
 """A recipe fitted to one model: the format of each of its matrices."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import gcd
 from statistics import mode
 
@@ -9,7 +10,15 @@ import torch
 from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.errors import NibbleError
 from nibblelm.models.spec import ModelSpec
-from nibblelm.quant.codecs import FLOAT_CODECS, FP32, INT4, INT4I, Codec, IntegerCodec, float_codec
+from nibblelm.quant.codecs import (
+    FLOAT_CODECS,
+    FP32,
+    INT4I,
+    INTEGER_SCALE_CODECS,
+    Codec,
+    IntegerCodec,
+    float_codec,
+)
 from nibblelm.quant.matrix import BLOCK
 from nibblelm.quant.recipe import Recipe, Scheme
 
@@ -22,6 +31,17 @@ class Format:
     group_size: int | None = None  # None for floats
     asked_group_size: int | None = None  # set only where the recipe's size did not fit
     hadamard: int = 0  # how many inputs are transformed together at run time, if any
+    # A table's runs of rows, where those differ. The fields above are then those of the longest.
+    ranges: tuple[tuple[int, "Format"], ...] = ()
+
+    def slices(self) -> list[tuple[slice, "Format"]]:
+        ends = accumulate(rows for rows, _ in self.ranges)
+        runs = zip(self.ranges, ends, strict=True)
+        return [(slice(end - rows, end), it) for (rows, it), end in runs] or [(slice(None), self)]
+
+    @property
+    def codecs(self) -> set[Codec]:
+        return {format.codec for _, format in self.slices()}
 
     @property
     def needs_calibration(self) -> bool:
@@ -29,6 +49,8 @@ class Format:
 
     def stored_bytes(self, rows: int, columns: int) -> int:
         """With its scales, and both sides padded to whole blocks."""
+        if self.ranges:
+            return sum(format.stored_bytes(count, columns) for count, format in self.ranges)
         codec, rows, columns = self.codec, rows + -rows % BLOCK, columns + -columns % BLOCK
         row_bytes = columns * codec.bits // 8
         if isinstance(codec, IntegerCodec) and self.group_size:
@@ -43,6 +65,7 @@ class Storage:
     without_groups: tuple[Codec, ...] = ()  # a linear in one of these has one fp32 scale a row
     lacking: tuple[Codec, ...] = ()
     shared_table: bool = True  # if not, a tied table is stored for the lookup and for the head
+    has_ranges: bool = True  # whether the rows of one table may differ in format
 
     def quantized(self, spec: ModelSpec, name: str, scheme: Scheme, width: int) -> Format:
         if scheme.codec in self.lacking:
@@ -104,7 +127,7 @@ def plan_formats(
 def for_rotated_model(
     plan: dict[str, Format], spec: ModelSpec, storage: Storage = ANY_FORMAT
 ) -> dict[str, Format]:
-    """`plan` with integer scales, for the 4-bit matrices whose inputs can be rid of outliers.
+    """`plan` with integer scales, for the narrow matrices whose inputs can be rid of outliers.
 
     One scale for all of a token's inputs is too coarse for the others.
     """
@@ -115,9 +138,10 @@ def for_rotated_model(
         if name == LAYER_TABLE:  # it is never multiplied
             continue
         size = gcd(width, MAX_HADAMARD) if name in unrotated else 0
-        if plan[name].codec == INT4 and width <= INT4I.MAX_WIDTH and size % BLOCK == 0:
+        codec = INTEGER_SCALE_CODECS.get(plan[name].codec.bits)
+        if codec and width <= INT4I.MAX_WIDTH and size % BLOCK == 0:
             is_needed = size > unrotated.get(name, 0)
-            plan[name] = replace(plan[name], codec=INT4I, hadamard=size if is_needed else 0)
+            plan[name] = replace(plan[name], codec=codec, hadamard=size if is_needed else 0)
     return plan
 
 

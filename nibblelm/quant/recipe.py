@@ -14,7 +14,8 @@ from nibblelm.quant.codecs import INTEGER_CODECS, IntegerCodec
 FloatType = Literal["fp32", "fp16", "bf16"]
 
 _INT4 = {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"groupsize": 32}}
-QUALITY_BITS = 6.0
+QUALITY_BITS = 5.9
+LEAST_BITS, MOST_BITS = 3.5, 8
 PRESETS: dict[str, dict[str, Any]] = {
     "int4": _INT4,
     "quality": _INT4,  # with a budget of QUALITY_BITS
@@ -58,11 +59,13 @@ class Recipe:
     layers: Scheme | None = None
     head: Scheme | None = None
     dtype: FloatType | None = None  # None keeps the checkpoint's
-    # Budgets, up to which the most sensitive 4-bit matrices get 8 bits. The second wins.
+    # Budgets, within which each matrix of under 8 bits gets its own width. The second wins.
     bits_per_weight: float | None = None
     max_size_mb: float | None = None
     # Nobody asked for these schemes, so a quantized checkpoint's own take their place.
     is_default: bool = field(default=False, compare=False)
+    # The user set `bits_per_weight`, so a model that cannot keep to it is refused.
+    is_bits_limit: bool = field(default=False, compare=False)
 
     @property
     def has_budget(self) -> bool:
@@ -75,7 +78,7 @@ class Recipe:
         )
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if key != "is_default"}
+        return {key: value for key, value in asdict(self).items() if not key.startswith("is_")}
 
 
 class _Options(msgspec.Struct, frozen=True):
@@ -92,6 +95,7 @@ def parse_recipe(
     dtype: str | None = None,
     max_size: float | None = None,
     device: str | None = None,
+    bits: float | None = None,
 ) -> Recipe:
     """Read a preset's name, JSON, or a file of JSON. `dtype` and `device` win over the recipe."""
     parts: dict[str, Scheme] = {}
@@ -114,13 +118,18 @@ def parse_recipe(
             parts |= dict.fromkeys(free, _scheme(name, options))
     if max_size is not None and not 0 < max_size < math.inf:
         raise NibbleError(f"--max-size must be a number of megabytes above 0, not {max_size}.")
+    if bits is not None and not LEAST_BITS <= bits <= MOST_BITS:
+        raise NibbleError(f"--bits must be from {LEAST_BITS} to {MOST_BITS}, not {bits}.")
+    if bits is not None and max_size is not None:
+        raise NibbleError("--bits and --max-size each set the file's size. Give only one.")
     is_quality = isinstance(recipe, str) and recipe.lower() == "quality"
     return Recipe(
         **parts,
         dtype=_float_type(dtype),
-        bits_per_weight=QUALITY_BITS if is_quality else None,
+        bits_per_weight=bits or (QUALITY_BITS if is_quality else None),
         max_size_mb=max_size,
-        is_default=recipe is None,
+        is_default=recipe is None and bits is None,
+        is_bits_limit=bits is not None,
     )
 
 

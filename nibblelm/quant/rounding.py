@@ -60,7 +60,7 @@ class RoundedWeights:
 def round_to_format(weight: Tensor, target: Format, rule: ScaleRule) -> Matrix:
     if isinstance(target.codec, FloatCodec):
         return weight.to(target.codec.dtype)
-    assert target.group_size is not None
+    assert target.group_size is not None and not target.ranges  # only calibration fits those
     matrix = round_matrix(hadamard(weight, target.hadamard), target.codec, target.group_size, rule)
     return replace(matrix, hadamard=target.hadamard)
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nibblelm.artifact.manifest import Manifest
 from nibblelm.artifact.reader import Artifact
@@ -30,7 +31,11 @@ from nibblelm.store.downloads import Removal, find_download
 from nibblelm.store.inputs import checkpoint_files, read_with
 from nibblelm.store.names import OnHub, full_name, locate_model
 
-CALIBRATION_LIMIT = 500_000_000  # parameters; above it, a first reply would be too long a wait
+if TYPE_CHECKING:
+    from nibblelm.checkpoints.checkpoint import Checkpoint
+
+# In place of a file to calibrate on. None marks an export on fewer tokens than auto takes.
+_MODES = ("auto", "off", None)
 _EXPORT_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}\.pte")
 
 Notify = Callable[[str], None]
@@ -43,7 +48,7 @@ class CachedExport:
     source: ModelSource
     quantize: str | None = None
     dtype: str | None = None
-    calibrate: str | None = None  # None leaves it to the model's size
+    calibrate: str | None = None  # None is auto, on fewer tokens where the model is large
     device: str | None = None
 
     @cached_property
@@ -52,13 +57,9 @@ class CachedExport:
 
     def find(self, notify: Notify) -> Path | None:
         """The export of these weights with this recipe, if it has been made."""
-        if artifact := self._open(self.calibrate or "auto"):
-            return artifact.path
-        artifact = None if self.calibrate else self._open("off")
-        if artifact and any(matrix.kept for matrix in artifact.manifest.matrices):
-            return artifact.path
-        if artifact and self._calibration(artifact.manifest.parameters, notify) == "off":
-            return artifact.path
+        for calibrate in [self.calibrate] if self.calibrate else ["auto", None]:
+            if artifact := self._open(calibrate):
+                return artifact.path
         return None
 
     def make(self, notify: Notify, progress: Progress) -> Path:
@@ -70,23 +71,26 @@ class CachedExport:
             checkpoint = open_checkpoint(self.source)
             if found := self.find(notify):
                 return found
-            if checkpoint.is_quantized and self.quantize is None:  # its weights will be kept
-                calibrate = self.calibrate or "auto"
-            else:
-                shapes = checkpoint.spec.matrix_shapes().values()
-                calibrate = self._calibration(sum(rows * width for rows, width in shapes), notify)
+            tokens = self._fewer_tokens(checkpoint)
+            calibrate = None if tokens else self.calibrate or "auto"
             name = full_name(self.origin)
             # Named before the weights are read, so that a change meanwhile is seen next time.
             settings = self._settings(calibrate)
             path = _folder(name) / f"{settings}-{self._inputs(calibrate)}.pte"
             notify(f"Exporting {name} into {cache_folder()}. Later runs will start from there.")
+            if tokens:
+                notify(
+                    f"To keep the wait short, it is calibrated on only {tokens:,} tokens. "
+                    "`--calibrate auto` takes longer once, and stays closer to the float model."
+                )
             draft = work / "model.pte"
             export_model(
                 self.source,
                 draft,
                 quantize=self.quantize,
                 dtype=self.dtype,
-                calibrate=calibrate,
+                calibrate=calibrate or "auto",
+                calibration_tokens=tokens,
                 device=self.device,
                 progress=progress,
                 warn=notify,
@@ -101,17 +105,17 @@ class CachedExport:
     def _recipe(self) -> Recipe:
         return parse_recipe(self.quantize, self.dtype, device=self.device)
 
-    def _calibration(self, parameters: int, notify: Notify) -> str:
-        optional = self._recipe.needs_calibration and not self._recipe.has_budget
-        if self.calibrate or not optional or parameters <= CALIBRATION_LIMIT:
-            return self.calibrate or "auto"
-        notify(
-            f"This model has over {CALIBRATION_LIMIT / 1e6:g}M parameters, so its export is "
-            "uncalibrated. `--calibrate auto` is slow once, and stays closer to the float model."
-        )
-        return "off"
+    def _fewer_tokens(self, checkpoint: "Checkpoint") -> int | None:
+        """If the model is large enough for that, and the user has left calibration to us."""
+        from nibblelm.export.calibration_text import default_tokens, quick_tokens
 
-    def _open(self, calibrate: str) -> Artifact | None:
+        is_kept = checkpoint.is_quantized and self.quantize is None
+        if self.calibrate or is_kept or not self._recipe.needs_calibration:
+            return None
+        tokens = quick_tokens(checkpoint.spec)
+        return tokens if tokens < default_tokens(checkpoint.spec) else None
+
+    def _open(self, calibrate: str | None) -> Artifact | None:
         inputs = self._inputs(calibrate)
         if self._checkpoint() is None and not self._given_files(calibrate):
             inputs = "*"  # the download was deleted, which makes its export no worse
@@ -129,13 +133,13 @@ class CachedExport:
         same_recipe = manifest.recipe.get("from_checkpoint") in (None, self.quantize is None)
         return same_recipe and manifest.exported_by == f"nibblelm {version('nibblelm')}"
 
-    def _settings(self, calibrate: str) -> str:
-        mode = calibrate if calibrate in ("auto", "off") else "file"
+    def _settings(self, calibrate: str | None) -> str:
+        mode = calibrate if calibrate in _MODES else "file"
         given = [str(path.resolve()) for path in self._given_files(calibrate)]
         pin = [] if self.source.revision in (None, "main") else [self.source.revision]
         return _digest([self._recipe.as_json(), mode, given, *pin])
 
-    def _inputs(self, calibrate: str) -> str:
+    def _inputs(self, calibrate: str | None) -> str:
         checkpoint, on_hub = self._checkpoint(), isinstance(self.origin, OnHub)
         files = [] if checkpoint is None else checkpoint_files(checkpoint)
         given = [file for path in self._given_files(calibrate) for file in read_with(path)]
@@ -149,8 +153,8 @@ class CachedExport:
             return self.origin
         return find_download(self.origin, self.source.model_directory, self.source.revision)
 
-    def _given_files(self, calibrate: str) -> list[Path]:
-        text = None if calibrate in ("auto", "off") else Path(calibrate)
+    def _given_files(self, calibrate: str | None) -> list[Path]:
+        text = None if calibrate in _MODES else Path(str(calibrate))
         source = self.source
         paths = (source.tokenizer_path, source.params_path, source.lora, text)
         return [path for path in paths if path]

@@ -12,7 +12,7 @@ from statistics import median
 from typing import Literal
 
 import nibblelm
-from nibblelm.artifact.manifest import Manifest, resident_bytes
+from nibblelm.artifact.manifest import Manifest, ranges_in, resident_bytes
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.progress import Progress, silent
@@ -97,8 +97,8 @@ def weight_bytes_per_token(manifest: Manifest) -> int:
 
 def describe_file(manifest: Manifest) -> MeasuredFile:
     encodings: dict[str, int] = {}
-    for matrix in manifest.matrices:
-        encodings[matrix.encoding] = encodings.get(matrix.encoding, 0) + matrix.bytes
+    for part in (it for matrix in manifest.matrices for it in ranges_in(matrix)):
+        encodings[part.encoding] = encodings.get(part.encoding, 0) + part.bytes
     return MeasuredFile(
         manifest.model, manifest.backend, manifest.parameters, encodings, manifest.program.sha256
     )

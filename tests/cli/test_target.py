@@ -44,8 +44,8 @@ def exported(monkeypatch, tiny_artifact):
     """Stands in for the export itself, and lists the calibration that each was asked for."""
     calls = []
 
-    def export_model(source, output, *, calibrate, **options):
-        calls.append(calibrate)
+    def export_model(source, output, *, calibrate, calibration_tokens, **options):
+        calls.append(calibration_tokens or calibrate)
         shutil.copy(tiny_artifact, output)
 
     monkeypatch.setattr(nibblelm.export, "export_model", export_model)
@@ -192,14 +192,13 @@ def test_a_file_has_its_name_commit_and_licence(cli, hub, folder, tmp_path):
     assert f"export owner/tiny --revision {hub.commit} --name 'Pirate 2'" in command
 
 
-def test_a_large_model_is_uncalibrated_and_says_so(cli, folder, exported, monkeypatch):
-    monkeypatch.setattr(exports, "CALIBRATION_LIMIT", 1000)
-    for _ in range(2):
-        assert cli("generate", folder, *GREEDY).err.count("uncalibrated") == 1
-    assert exported == ["off"]
-    for flags in (("--quantize", "quality"), ("--quantize", "int8"), ("--calibrate", "auto"), ()):
-        assert "uncalibrated" not in cli("generate", folder, *GREEDY, *flags).err
-    assert exported == ["off", "auto", "auto", "auto"]
+def test_a_large_model_gets_fewer_tokens_and_says_so(cli, folder, exported, monkeypatch):
+    monkeypatch.setattr("nibblelm.export.calibration_text.quick_tokens", lambda spec: 512)
+    notes = [cli("generate", folder, *GREEDY).err.count("only 512 tokens") for _ in range(2)]
+    assert (notes, exported) == ([1, 0], [512])
+    for flags in (("--quantize", "int8"), ("--calibrate", "auto"), ()):
+        assert "only 512" not in cli("generate", folder, *GREEDY, *flags).err
+    assert exported == [512, "auto", "auto"]
 
 
 def test_a_small_model_does_not_settle_for_an_uncalibrated_export(cli, folder, exported):

@@ -48,7 +48,7 @@ def files(hub, tmp_path, monkeypatch):
     """Work in a folder with one model in all of torchchat's layouts. The Hub has it too."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(download, "download_stories_tokenizer", lambda _: Path("tokenizer.model"))
-    monkeypatch.setattr("nibblelm.export.calibration_text.SEQUENCES", 4)
+    monkeypatch.setattr("nibblelm.export.quantize.default_tokens", lambda spec: 1024)
     shutil.move(make_llama2c_checkpoint(tmp_path), "stories15M.pt")
     publish(hub, "karpathy/tinyllamas/stories15M.pt", Path("stories15M.pt"))
     Path("mobile.json").write_text(json.dumps(MOBILE))

@@ -1,19 +1,30 @@
 import json
 import random
 import zipfile
+from dataclasses import replace
+from itertools import pairwise
 
 import pytest
-import torch
 
 import nibblelm
 from nibblelm import NibbleError
+from nibblelm.artifact.manifest import Calibration
 from nibblelm.artifact.reader import Artifact
+from nibblelm.artifact.rebuild import rebuild_command
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli.summary import summary
-from nibblelm.export import export_model
-from nibblelm.export.calibration_text import MAX_FILE_BYTES, read_tokens
-from nibblelm.quant.calibration import first_tokens
+from nibblelm.cli.widths import width_rows
+from nibblelm.export import calibration_text, export_model
+from nibblelm.export.calibration_text import MAX_FILE_BYTES, default_tokens, quick_tokens
+from nibblelm.export.fused import FUSED
+from nibblelm.export.quantize import quantize_model
+from nibblelm.models.decoder import decoder_logits
+from nibblelm.models.mixers.gated_mlp import GatedMLP
+from nibblelm.models.spec import Block
+from nibblelm.progress import silent
+from nibblelm.quant.recipe import parse_recipe
+from nibblelm.quant.simulation import simulated_logits
 from nibblelm.verify.divergence import kl_divergence, log_softmax
 from tests.tiny import WORDS, make_hf_model
 
@@ -28,6 +39,10 @@ def checkpoint(tiny_checkpoint):
 @pytest.fixture(scope="module")
 def calibrated(export_afresh, tiny_checkpoint):
     return export_afresh(tiny_checkpoint, calibrate="auto", check=True)
+
+
+def read_tokens(checkpoint, path, tokens=2**14):
+    return calibration_text.read_tokens(checkpoint, path, tokens)
 
 
 def kl(path, float_path):
@@ -69,12 +84,22 @@ def test_an_awkward_model_is_calibrated_too(export, tmp_path):
     )
     (folder / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")
     recipe = {"linear:int4": {"groupsize": 32}}
-    path = export(folder, quantize=recipe, max_size=0.65, calibrate="auto", check=True)
+    path = export(
+        folder,
+        quantize=recipe,
+        max_size=0.65,
+        calibration_tokens=1000,
+        calibrate="auto",
+        check=True,
+    )
 
     manifest = Artifact.open(path).manifest
     assert "raise_exception" in manifest.text.chat_template
-    assert manifest.calibration.tokens == 64 * 24
-    assert {matrix.encoding for matrix in manifest.matrices} == {"fp32", "int4", "int4i", "int8"}
+    assert manifest.calibration.tokens == 41 * 24
+    encodings = {matrix.name: matrix.encoding for matrix in manifest.matrices}
+    assert encodings["embedding"] == "fp32"
+    assert encodings["layers.0.down"] in {"int5", "int6", "int8"}  # too ragged for a transform
+    assert {"int5i", "int6i"} & set(encodings.values())
 
 
 @pytest.mark.real_model
@@ -90,11 +115,7 @@ def test_a_budget_is_kept_and_spent_and_the_text_is_not_stored(
     path = export(tiny_checkpoint, calibrate=tmp_path / "text.txt", max_size=0.49)
 
     assert path.stat().st_size <= 490_000
-    assert {matrix.encoding for matrix in Artifact.open(path).manifest.matrices} == {
-        "int4i",
-        "int8",
-    }
-    assert Artifact.open(path).manifest.activations == "int8 per token, or int8 per 32 inputs"
+    assert path.stat().st_size > calibrated.stat().st_size
     assert kl(path, tiny_float_artifact) < kl(calibrated, tiny_float_artifact)
     with zipfile.ZipFile(path) as archive:
         assert not any(b"Zebediah" in archive.read(name) for name in archive.namelist())
@@ -107,6 +128,16 @@ def test_a_budget_is_kept_and_spent_and_the_text_is_not_stored(
         ({"max_size": float("nan")}, "above 0"),
         ({"quantize": "quality", "calibrate": "off"}, "cannot go with --calibrate off"),
         ({"quantize": "int8", "calibrate": "text.txt"}, "this recipe has none"),
+        ({"bits": 3.4}, "from 3.5 to 8"),
+        ({"bits": float("nan")}, "from 3.5 to 8"),
+        ({"bits": 5, "max_size": 1}, "only one"),
+        ({"bits": 5, "calibrate": "off"}, "cannot go with --calibrate off"),
+        ({"bits": 5, "quantize": "int8"}, "needs at least 8.5"),
+        ({"bits": 4, "backend": "xnnpack"}, "xnnpack back end, .* needs at least"),
+        ({"calibration_tokens": 255}, "from 256 to 262,144"),
+        ({"calibration_tokens": 2**18 + 1}, "from 256 to 262,144"),
+        ({"calibration_tokens": 512, "calibrate": "off"}, "cannot go with"),
+        ({"calibration_tokens": 512, "quantize": "int8"}, "Drop --calibration-tokens"),
         ({"calibrate": "missing.txt"}, "there is no file missing.txt"),
     ],
 )
@@ -157,7 +188,66 @@ def test_a_bad_file_is_named_with_its_fault(checkpoint, tmp_path, name, content,
         read_tokens(checkpoint, tmp_path / name)
 
 
-def test_a_first_token_gets_a_fixed_share_however_large_it_is():
-    x = torch.ones(3, 11, 4) * torch.tensor([1e4, 1e-2, 0.0])[:, None, None]
-    x[:, 1:] = 1
-    torch.testing.assert_close(first_tokens(x).square().sum(-1), torch.tensor([4.0, 4.0, 0.0]))
+@pytest.fixture(scope="module")
+def wider(tmp_path_factory):
+    folder = make_hf_model(tmp_path_factory.mktemp("wider"), vocab_size=2048, hidden_size=128)
+    (folder / "text.txt").write_text("\n".join(LINES), encoding="utf-8")
+    return folder
+
+
+def test_more_bits_are_spent_and_come_closer_to_float(wider, tmp_path):
+    checkpoint, errors = open_checkpoint(ModelSource(str(wider))), []
+    spec, request = checkpoint.spec, calibration_text.CalibrationRequest(wider / "text.txt", 2048)
+    tokens = read_tokens(checkpoint, wider / "text.txt")[-2:]
+    for bits in (3.5, 4.5, 6, 8):
+        recipe = parse_recipe(None, bits=bits)
+        model = quantize_model(checkpoint, recipe, FUSED, 256, request, 0, tmp_path, silent)
+        size = sum(
+            model.plan[it].stored_bytes(*shape) for it, shape in spec.matrix_shapes().items()
+        )
+        assert bits - 0.15 < 8 * size / spec.parameters <= bits
+        logits = simulated_logits(model.weights, tokens, lambda x, matrix: x)
+        errors.append((logits - decoder_logits(checkpoint, tokens)).square().mean())
+    assert all(more < 0.5 * fewer for fewer, more in pairwise(errors))
+
+
+@pytest.mark.real_model
+def test_a_file_of_mixed_widths_says_where_its_bits_went(export, wider):
+    path = export(wider, bits=5, calibrate=wider / "text.txt", calibration_tokens=1024, check=True)
+    manifest = Artifact.open(path).manifest
+    table, rows = manifest.matrices[0], list(width_rows(manifest))
+
+    assert len(table.ranges) > 1 and sum(it.bytes for it in table.ranges) == table.bytes
+    assert {f"encoding:{it.encoding}" for it in table.ranges} <= set(manifest.features)
+    assert rows[1] == (
+        "",
+        f"token ids 0 to {table.ranges[0].rows - 1:,}: {table.ranges[0].encoding[3]}",
+    )
+    downs = (it.encoding[3] for it in manifest.matrices if it.name.endswith("down"))
+    assert rows[-2][0] == "Bits in down" and rows[-1] == ("", f"by layer: {' '.join(downs)}")
+    assert "--bits 5 --calibrate FILE --calibration-tokens 1024" in rebuild_command(
+        manifest, "m.pt2"
+    )
+
+
+def test_a_file_that_is_shorter_than_asked_for_is_reported(checkpoint, tmp_path):
+    (tmp_path / "text.txt").write_text("\n".join(LINES), encoding="utf-8")
+    assert read_tokens(checkpoint, tmp_path / "text.txt", 600).shape == (2, 256)
+    request = calibration_text.CalibrationRequest(tmp_path / "text.txt", 600)
+    assert not list(request.shortfall(Calibration("file", 512)))
+    assert "only 256" in next(request.shortfall(Calibration("file", 256)))
+
+
+@pytest.mark.parametrize(
+    ("dim", "layers", "tokens"),
+    [
+        (32, 2, (4096, 4096)),
+        (576, 30, (2**15, 2**15)),
+        (2048, 24, (2**14, 5120)),
+        (4096, 32, (2**14, 4096)),
+    ],
+)
+def test_larger_models_get_fewer_tokens_but_never_none(checkpoint, dim, layers, tokens):
+    blocks = tuple(Block(layer, GatedMLP(5 * dim)) for layer in range(layers))
+    spec = replace(checkpoint.spec, dim=dim, blocks=blocks)
+    assert (default_tokens(spec), quick_tokens(spec)) == tokens

@@ -12,6 +12,7 @@ from nibblelm.checkpoints.source import ModelSource
 from nibblelm.cli.summary import rounding
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
+from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.size_budget import file_bytes
@@ -53,7 +54,9 @@ def quantize(tmp_path_factory):
     def quantize(folder, recipe=None, backend=FUSED, calibrate="auto", **options):
         checkpoint, recipe = open_checkpoint(ModelSource(folder)), parse_recipe(recipe, **options)
         work = tmp_path_factory.mktemp("work")
-        return quantize_model(checkpoint, recipe, backend, 256, calibrate, 0, work, silent)
+        return quantize_model(
+            checkpoint, recipe, backend, 256, CalibrationRequest(calibrate), 0, work, silent
+        )
 
     return quantize
 
@@ -152,9 +155,9 @@ def test_the_file_computes_with_the_trained_weights(
 
 def test_first_use_tells_no_recipe_from_int4(trained, monkeypatch):
     monkeypatch.setattr("nibblelm.export.pipeline.check_in_new_process", lambda *_: [])
-    monkeypatch.setattr("nibblelm.store.exports.CALIBRATION_LIMIT", 1)
+    monkeypatch.setattr("nibblelm.export.calibration_text.quick_tokens", lambda spec: 256)
     source, notes = ModelSource(trained(A8W4)[0]), []
     path = CachedExport(source).make(notes.append, silent)
     assert CachedExport(source).find(notes.append) == path
-    assert not any("uncalibrated" in note for note in notes)
+    assert not any("calibrated on" in note for note in notes)
     assert CachedExport(source, "int4", calibrate="auto").find(notes.append) is None

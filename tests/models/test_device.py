@@ -9,8 +9,10 @@ from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model, pipeline
 from nibblelm.models.device import CPU, choose_device
+from nibblelm.quant.plan import plan_formats
+from nibblelm.quant.recipe import parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
-from nibblelm.quant.sensitivity import estimate_losses
+from nibblelm.quant.sensitivity import measure_sensitivity
 from nibblelm.verify import eager, float_reference
 from tests.pretend_gpu import DEVICE, PretendGpu
 from tests.tiny import WORDS, make_hf_model
@@ -96,10 +98,12 @@ def test_sensitivity(biased):
 
     def compute(device):
         place = pipeline.choose_device(device)
-        return estimate_losses(weights, TOKENS, lambda steps, _: iter(range(steps)), place)
+        plan = plan_formats(parse_recipe("int4"), weights.spec, torch.float32)
+        found = measure_sensitivity(weights, TOKENS, plan, lambda steps, _: range(steps), place)
+        return {name: float(losses.sum()) for name, losses in found.losses.items()}
 
     remote, local = on_both(compute)
-    assert remote == pytest.approx(local, rel=1e-3)
+    assert remote == pytest.approx(local, rel=0.03)  # on the CPU, the products are in int8
 
 
 @pytest.mark.real_model

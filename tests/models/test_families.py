@@ -14,6 +14,7 @@ import nibblelm
 from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
+from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
 from nibblelm.models.decoder import decoder_logits
@@ -80,7 +81,14 @@ def load(folder):
 
 def simulated_error(folder, tokens, recipe, calibrate, work_folder):
     model = quantize_model(
-        load(folder), parse_recipe(recipe), FUSED, 256, calibrate, 0, work_folder, silent
+        load(folder),
+        parse_recipe(recipe),
+        FUSED,
+        256,
+        CalibrationRequest(calibrate),
+        0,
+        work_folder,
+        silent,
     )
     logits = simulated_logits(model.weights, tokens, FUSED.round_inputs)
     return errors(logits[0], folder, tokens).mean()

@@ -51,5 +51,5 @@ def test_the_refit_brings_unseen_text_closer_to_float(tmp_path, monkeypatch):
         return (simulated_logits(store, unseen, round_inputs) - exact).square().mean()
 
     refitted = error()
-    monkeypatch.setattr(calibration, "REFIT_SHARE", 0)
+    monkeypatch.setattr(calibration, "REFIT_TOKENS_PER_INPUT", 10**9)
     assert refitted < 0.95 * error()

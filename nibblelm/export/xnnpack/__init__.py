@@ -17,7 +17,9 @@ XNNPACK = Backend(
     name="xnnpack",
     scales=ScaleRule(torch.bfloat16, signed=False),
     mixers=LOWERINGS,
-    storage=Storage(without_groups=(INT8,), lacking=(BF16, *_OTHER_CODES), shared_table=False),
+    storage=Storage(
+        without_groups=(INT8,), lacking=(BF16, *_OTHER_CODES), shared_table=False, has_ranges=False
+    ),
     activations=lambda codec: "asymmetric int8 per token",
     round_inputs=lambda x, matrix: round_per_token(x),
     default_context=2048,
