@@ -1,5 +1,6 @@
 """Quantize a model and write it as one self-contained file."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
@@ -141,6 +142,8 @@ def run(args: Namespace) -> None:
 
 def prepare_to_export(what: str) -> None:
     require_extra(what, "export", *EXPORTER)
+    # PyTorch reads this as it loads. Without huge pages, a fifth of calibration is page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with progress_bars() as progress:  # apart from the later bars, since a download comes between
         for _ in progress(1, "Loading PyTorch"):
             import_module("nibblelm.export")

@@ -25,7 +25,7 @@ from nibblelm.text.tokenizer import open_tokenizer
 
 SEQUENCE_TOKENS = 256
 MOST_TOKENS = 2**18  # that can be asked for. All their activations are in memory at once.
-TOKENS_PER_INPUT = 24  # of the widest linear, beyond which more tokens gain little
+TOKENS_PER_INPUT = 16  # of the widest linear, beyond which more tokens gain little
 SMALL_MODEL = 500_000_000  # parameters
 QUICK_WORK = 8 * 10**12  # tokens times parameters: about five minutes of one core
 SAMPLING = {"max_new_tokens": None, "temperature": 1, "top_k": 0, "top_p": 0.98, "ignore_eos": True}
