@@ -82,12 +82,18 @@ LLAMA_LOOPS = {
 }
 
 
+def codec_type(name: str) -> str:
+    """Of an encoding such as int5i, as c++filt spells it."""
+    codes = "ByteCodes" if name == "int8" else f"NarrowCodes<{name[3]}> "
+    return f"{'Integer' if name.endswith('i') else 'Float'}ScaleCodec<{codes}>"
+
+
 def loops_of(tiles: TileSet) -> list[Loop]:
     """With groups of 32, a block is a pass of a quantized tile's outer loop, scales and all."""
     tokens, block = tiles.tile_tokens, 32 * 32
 
-    def packed(codec: str, name: str) -> list[Loop]:
-        function = f"quantized_tile<{codec}, %d, %d, 1, %s>"
+    def packed(name: str) -> list[Loop]:
+        function = f"quantized_tile<{codec_type(name)}, %d, %d, 1, %s>"
         return [
             Loop(f"{name} decode", function % (1, 8, "true"), block, outermost=True),
             Loop(
@@ -95,18 +101,26 @@ def loops_of(tiles: TileSet) -> list[Loop]:
             ),
         ]
 
-    loops = packed("Int4i", "int4i")
+    def unpacking(name: str) -> Loop:
+        function = f"StripReader<>::unpack_as<{codec_type(name)}"
+        return Loop(f"{name} unpacking", function, block, True, "mul")
+
+    loops = packed("int4i")
     if tiles.strip_tile:
         name, width = tiles.strip_tile
         loops.append(Loop("int4i prefill", f"{name}::multiply<{width}>", width * 8 * 32))
-        loops.append(Loop("int4i unpacking", "StripReader<>::unpack", block, True, "mul"))
-    loops += packed("Int4", "int4")
+        loops.append(unpacking("int4i"))
+    for other in ("int3i", "int5i", "int6i"):
+        loops += [packed(other)[0], *([unpacking(other)] if tiles.strip_tile else [])]
+    loops += packed("int4")
     if tiles.unpacks:
-        loops.append(Loop("int4 prefill", "pass_tokens<>", 4 * block))
-        loops.append(Loop("int4 unpacking", "multiply_blocks<>", block, holds="zip1"))
+        loops.append(Loop("int4 prefill", "pass_tokens<SmmlaBlockTile>", 4 * block))
+        loops.append(
+            Loop("int4 unpacking", f"multiply_blocks<{codec_type('int4')}", block, holds="zip1")
+        )
     return [
         *loops,
-        *packed("Int8", "int8"),
+        *packed("int8"),
         Loop("fp16 attention", "float_strip<6, 4, float>", 6 * 16, holds="fmla"),
         Loop("int8 attention", f"Int8Attention<>::add_values<{tokens}>", tokens * 8 * 32),
     ]
@@ -121,7 +135,8 @@ def compile_tiles(compiler: str, tiles: TileSet) -> str:
     command = shlex.split(f"{compiler} {FLAGS} -march={tiles.architecture} -S -o -")
     assembly = output_of(["c++filt"], output_of([*command, f"-I{NATIVE}", str(source)]))
     unnamed = "nibble::(anonymous namespace)::"
-    return re.sub(rf"<{re.escape(unnamed)}\w+(, )?", "<", assembly).replace(unnamed, "")
+    instruction_set = rf"<{re.escape(unnamed)}(Neon|Dotprod|I8mm)(, )?"
+    return re.sub(instruction_set, "<", assembly).replace(unnamed, "")
 
 
 def loops_in(function: str) -> list[list[str]]:

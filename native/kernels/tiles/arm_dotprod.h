@@ -49,40 +49,53 @@ struct Dotprod : ArmFloats {
   static constexpr int kTileTokens = 6, kTileWidth = 2;
   using StripTile = SdotStripTile;
 
+  // A lone token's inputs stay in two registers, while a few vectors of rows at a time pass them:
+  // few enough to hold their planes, and enough to hide the latency of sdot.
+  template <class Codes, class Input, int Width>
+  static NIBBLE_INLINE void add_dots(Codes codec, const uint8_t* codes, const Input* x, ptrdiff_t,
+                                     Ints (&dots)[1][Width]) {
+    constexpr int kStep = Width < 4 ? Width : 4;
+    const int8x16_t inputs[] = {load<int8x16_t>(x), load<int8x16_t>(x + 16)};
+    NIBBLE_UNROLL
+    for (int first = 0; first < Width; first += kStep) {
+      NIBBLE_UNROLL
+      for (int quad = 0; quad < kBlockQuads; quad += 2) {
+        int8x16_t weights[2][kStep];
+        load_step(codec, codes + first * sizeof(Ints), quad, weights);
+        NIBBLE_UNROLL
+        for (int i = 0; i < 2 * kStep; ++i) {
+          const int which = i / kStep, v = i % kStep;
+          Ints& dot = dots[0][first + v];
+          dot = dot4(dot, weights[which][v], inputs[quad / 4], quad % 4 + which);
+        }
+        pin(dots, first, kStep);
+      }
+    }
+  }
+
   template <class Codes, class Input, int Tokens, int Width>
   static NIBBLE_INLINE void add_dots(Codes codec, const uint8_t* codes, const Input* x,
                                      ptrdiff_t stride, Ints (&dots)[Tokens][Width]) {
-    // Few enough vectors to hold, and enough to hide the latency of sdot.
-    constexpr int kStep = Width < 4 ? Width : 4;
-    static_assert(Tokens == 1 || Width == kStep, "only one token's inputs are kept between steps");
     const auto inputs_of = [&](int i) {
       return load<int8x8_t>(x + i % Tokens * stride + i / Tokens * 8);
     };
     int8x8_t next = inputs_of(0);
     NIBBLE_UNROLL
     for (int step = 0; step < kBlockColumns / 8; ++step) {
-      int8x8_t inputs;
+      int8x16_t weights[2][Width];
+      load_step(codec, codes, 2 * step, weights);
       NIBBLE_UNROLL
-      for (int first = 0; first < Width; first += kStep) {
-        int8x16_t weights[2][kStep];
-        load_step(codec, codes + first * sizeof(Ints), 2 * step, weights);
+      for (int t = 0; t < Tokens; ++t) {
+        // Inputs are loaded a turn early, since an in-order core would wait for them.
+        const int8x8_t inputs = next;
+        if (const int i = step * Tokens + t + 1; i < 4 * Tokens) next = inputs_of(i);
+        Ints* sums = dots[t];
         NIBBLE_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
-          if (first == 0) {
-            // Inputs are loaded a turn early, since an in-order core would wait for them.
-            inputs = next;
-            if (const int i = step * Tokens + t + 1; i < 4 * Tokens) next = inputs_of(i);
-          }
-          Ints* sums = dots[t] + first;
-          NIBBLE_UNROLL
-          for (int v = 0; v < kStep; ++v)
-            sums[v] = vdotq_lane_s32(sums[v], weights[0][v], inputs, 0);
-          NIBBLE_UNROLL
-          for (int v = 0; v < kStep; ++v)
-            sums[v] = vdotq_lane_s32(sums[v], weights[1][v], inputs, 1);
-        }
-        if (Tokens > 1) pin(dots, first, kStep);
+        for (int v = 0; v < Width; ++v) sums[v] = vdotq_lane_s32(sums[v], weights[0][v], inputs, 0);
+        NIBBLE_UNROLL
+        for (int v = 0; v < Width; ++v) sums[v] = vdotq_lane_s32(sums[v], weights[1][v], inputs, 1);
       }
+      pin(dots);
     }
   }
 };

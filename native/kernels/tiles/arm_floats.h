@@ -41,43 +41,60 @@ struct ArmFloats : Vectors<4> {
     return vaddlvq_s16(vpadalq_s8(vpaddlq_s8(first), second));
   }
 
-  // A block's dots fit in int16, whose multiplication takes half as long on most cores.
-  template <int Tokens, int Width>
-  static NIBBLE_INLINE void add_multiples(ArmFloats, const int8_t* multipliers,
+  // The multipliers of the rows from `row` to the end of their half of the panel, and then junk.
+  template <class Codec>
+  static NIBBLE_INLINE int8x16_t look_up(Codec, const uint8_t* indices, int row) {
+    const auto bytes = load<uint8x16_t>(indices + row % 16);
+    const uint8x16_t nibbles = bytes >> (row / 16 * 4) & 15;
+    return vqtbl1q_s8(load<int8x16_t>(&Codec::kMultipliers), nibbles);
+  }
+
+  // Up to four bits, a block's dots fit in int16, whose multiplication takes half as long on most
+  // cores.
+  template <class Codec, int Tokens, int Width>
+  static NIBBLE_INLINE void add_multiples(ArmFloats, Codec codec, const uint8_t* indices, int row,
                                           const Ints (&dots)[Tokens][Width],
                                           Ints (&sums)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int v = 0; v < Width; v += 2) {
-      const int16x8_t factors = vmovl_s8(vld1_s8(multipliers + v * kLanes));
+      const int8x16_t bytes = look_up(codec, indices, row + v / 4 * 16);
+      const int16x8_t factors = v % 4 ? vmovl_high_s8(bytes) : vmovl_s8(vget_low_s8(bytes));
       NIBBLE_UNROLL
       for (int t = 0; t < Tokens; ++t) {
-        const int16x8_t both = vuzp1q_s16((int16x8_t)dots[t][v], (int16x8_t)dots[t][v + 1]);
-        sums[t][v] = vmlal_s16(sums[t][v], vget_low_s16(both), vget_low_s16(factors));
-        sums[t][v + 1] = vmlal_high_s16(sums[t][v + 1], both, factors);
+        if constexpr (Codec::Codes::kBits <= 4) {
+          const int16x8_t both = vuzp1q_s16((int16x8_t)dots[t][v], (int16x8_t)dots[t][v + 1]);
+          sums[t][v] = vmlal_s16(sums[t][v], vget_low_s16(both), vget_low_s16(factors));
+          sums[t][v + 1] = vmlal_high_s16(sums[t][v + 1], both, factors);
+        } else {
+          sums[t][v] = vmlaq_s32(sums[t][v], dots[t][v], vmovl_s16(vget_low_s16(factors)));
+          sums[t][v + 1] = vmlaq_s32(sums[t][v + 1], dots[t][v + 1], vmovl_high_s16(factors));
+        }
       }
     }
   }
 
   // Calls emit(quad, vector, first, second) with each code of a block times its row's multiplier,
   // for one vector of rows and two quads at a time.
-  template <class Emit>
-  static NIBBLE_INLINE void multiply_out(const int8_t* multipliers, const uint8_t* codes,
-                                         const Emit& emit) {
-    const int8x16_t offset = vdupq_n_s8(Int4::kOffset);
+  template <class Codec, class Emit>
+  static NIBBLE_INLINE void multiply_out(Codec codec, const uint8_t* indices,
+                                         const uint8_t* __restrict codes, const Emit& emit) {
+    using Codes = typename Codec::Codes;
+    const int8x16_t offset = vdupq_n_s8(Codes::kOffset);
+    const int8x16_t halves[] = {look_up(codec, indices, 0), look_up(codec, indices, 16)};
     NIBBLE_UNROLL
     for (int v = 0; v < kPanelRows / kLanes; v += 2) {
-      const int8x16_t eight = vcombine_s8(vld1_s8(multipliers + v * kLanes), int8x8_t{});
-      const int8x16_t twice = vzip1q_s8(eight, eight);
+      const int8x16_t half = halves[v / 4];
+      const int8x16_t twice = v % 4 ? vzip2q_s8(half, half) : vzip1q_s8(half, half);
       const int8x16_t factors[] = {vzip1q_s8(twice, twice), vzip2q_s8(twice, twice)};
+      int8x16_t weights[kBlockQuads / 2][2][2];  // all are read first, so that each plane is once
       NIBBLE_UNROLL
-      for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
-        int8x16_t weights[2][2];
-        load_step(Int4{}, codes + v * sizeof(Ints), quad, weights);
-        NIBBLE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          emit(quad, v + i, (weights[0][i] - offset) * factors[i],
-               (weights[1][i] - offset) * factors[i]);
-        }
+      for (int step = 0; step < kBlockQuads / 2; ++step)
+        load_step(Codes{}, codes + v * sizeof(Ints), 2 * step, weights[step]);
+      NIBBLE_UNROLL
+      for (int i = 0; i < kBlockQuads; ++i) {
+        const int step = i / 2, which = i % 2;
+        emit(2 * step, v + which, (weights[step][0][which] - offset) * factors[which],
+             (weights[step][1][which] - offset) * factors[which]);
       }
     }
   }
@@ -91,29 +108,44 @@ struct ArmFloats : Vectors<4> {
       asm volatile("" : : "w"(sums[i / count][first + i % count]));
   }
 
-  // Nibbles are 0 to 15, so they serve as signed bytes as they are.
-  static NIBBLE_INLINE int8x16_t low_nibbles(uint8x16_t bytes) { return (int8x16_t)(bytes & 15); }
-  static NIBBLE_INLINE int8x16_t high_nibbles(uint8x16_t bytes) { return (int8x16_t)(bytes >> 4); }
-
   // What a step multiplies: two quads, from `quad` on, of `Width` vectors of rows.
-  template <class Codec, int Width>
-  static NIBBLE_INLINE void load_step(Codec codec, const uint8_t* codes, int quad,
+  template <class Codes, int Width>
+  static NIBBLE_INLINE void load_step(Codes codec, const uint8_t* codes, int quad,
                                       int8x16_t (&weights)[2][Width]) {
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v)
-      load_quads(codec, codes + v * sizeof(Ints), quad, weights[0][v], weights[1][v]);
+    for (int v = 0; v < Width; ++v) {
+      weights[0][v] = load_quad(codec, codes + v * sizeof(Ints), quad);
+      weights[1][v] = load_quad(codec, codes + v * sizeof(Ints), quad + 1);
+    }
   }
 
-  static NIBBLE_INLINE void load_quads(Int4, const uint8_t* rows, int quad, int8x16_t& first,
-                                       int8x16_t& second) {
-    const auto bytes = load<uint8x16_t>(rows + quad / 2 * kQuadBytes);
-    first = low_nibbles(bytes), second = high_nibbles(bytes);
+  // Stored codes are below 128, so they serve as signed bytes as they are. Fields are joined at the
+  // top of the byte, where most already lie.
+  template <int Bits>
+  static NIBBLE_INLINE int8x16_t load_quad(NarrowCodes<Bits> codec, const uint8_t* rows, int quad) {
+    uint8x16_t joined{};
+    bool is_first = true;
+    NIBBLE_UNROLL
+    for (int i = kMaxFields - 1; i >= 0; --i) {
+      const auto [plane, shift, bits] = codec.kLayout.quads[quad][i];
+      if (bits == 0) continue;
+      const auto bytes = load<uint8x16_t>(rows + plane * kQuadBytes);
+      if (shift == 0) return (int8x16_t)(bytes & ((1 << Bits) - 1));
+      const uint8x16_t top = bytes << (8 - shift - bits);
+      joined = is_first ? top : put_below(top, bits, joined);
+      is_first = false;
+    }
+    return (int8x16_t)(joined >> (8 - Bits));
   }
 
-  static NIBBLE_INLINE void load_quads(Int8 codec, const uint8_t* rows, int quad, int8x16_t& first,
-                                       int8x16_t& second) {
-    first = load<int8x16_t>(rows + quad * codec.quad_bytes);
-    second = load<int8x16_t>(rows + (quad + 1) * codec.quad_bytes);
+  static NIBBLE_INLINE int8x16_t load_quad(ByteCodes codec, const uint8_t* rows, int quad) {
+    return load<int8x16_t>(rows + quad * codec.quad_bytes);
+  }
+
+  // The top `bits` of each byte of `top`, and then `rest`. The intrinsic wants a literal.
+  static NIBBLE_INLINE uint8x16_t put_below(uint8x16_t top, int bits, uint8x16_t rest) {
+    if (bits == 1) return vsriq_n_u8(top, rest, 1);
+    return bits == 2 ? vsriq_n_u8(top, rest, 2) : vsriq_n_u8(top, rest, 3);
   }
 };
 
@@ -122,10 +154,10 @@ struct ArmQuads {
   static constexpr int kDepth = 4, kInputOffset = 0;
   using Weights = int8x16_t[kBlockColumns / 4][kPanelRows / 4];
 
-  template <class Totals>
-  static NIBBLE_INLINE void unpack(const int8_t* multipliers, const uint8_t* codes, Weights& out,
-                                   Totals&) {
-    ArmFloats::multiply_out(multipliers, codes,
+  template <class Codec, class Totals>
+  static NIBBLE_INLINE void unpack(Codec codec, const uint8_t* indices, const uint8_t* codes,
+                                   Weights& out, Totals&) {
+    ArmFloats::multiply_out(codec, indices, codes,
                             [&](int quad, int v, int8x16_t first, int8x16_t second) {
                               out[quad][v] = first, out[quad + 1][v] = second;
                             });

@@ -84,34 +84,37 @@ struct Avx2 : Ymm {
     }
   }
 
+  template <class Codes>
   struct BlockTile;
   struct StripTile;
 };
 
+template <class Codes>
 struct Avx2::BlockTile {
   static constexpr int kTokens = 2, kQuads = kBlockColumns / 4, kWidth = kPanelRows / kLanes;
 
   struct Weights {
     Floats scales[kWidth];
-    Ints nibbles[kQuads][kWidth];
+    Ints codes[kQuads][kWidth];
   };
 
-  static NIBBLE_INLINE void unpack(const Half* scales, const uint8_t* codes, Weights& out) {
+  static NIBBLE_INLINE void unpack(Codes codec, const Half* scales, const uint8_t* codes,
+                                   Weights& out) {
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
       out.scales[v] = load_halves(scales + v * kLanes);
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad)
-        out.nibbles[quad][v] = unsigned_quad<Ints>(Int4::Codes{}, codes + v * sizeof(Ints), quad);
+        out.codes[quad][v] = unsigned_quad<Ints>(codec, codes + v * sizeof(Ints), quad);
     }
   }
 
   template <int Tokens>
   static NIBBLE_INLINE void multiply(const Weights& weights, const Block* x, FloatSums* sums) {
     Ints dots[Tokens][kWidth];
-    start_dots<Avx2, Int4::Codes>([&](int t) { return x[t].offset; }, dots);
-    add_stored<Int4::Codes>([&](int quad, int v) { return weights.nibbles[quad][v]; }, x->codes,
-                            sizeof(Block), dots);
+    start_dots<Avx2, Codes>([&](int t) { return x[t].offset; }, dots);
+    add_stored<Codes>([&](int quad, int v) { return weights.codes[quad][v]; }, x->codes,
+                      sizeof(Block), dots);
     NIBBLE_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const auto input_scale = splat<Floats>(x[t].scale);
@@ -134,7 +137,8 @@ struct Avx2::StripTile {
   static constexpr int kQuads = kBlockColumns / 4, kWidth = kPanelRows / kLanes;
 
   struct Weights {
-    __m256i codes[kQuads][kWidth], multipliers[kWidth];
+    __m256i codes[kQuads][kWidth];
+    Ints multipliers[kWidth];
     int quads_in_short;  // how many add up in int16: a block of 4-bit codes, as 16 * 8 * 255 < 2^15
   };
 
@@ -143,13 +147,14 @@ struct Avx2::StripTile {
                                    Weights& out, Words (&totals)[kWidth]) {
     using Codes = typename Codec::Codes;
     out.quads_in_short = Codes::kProductsInShort / 2;
+    load_multiplier_pairs<Avx2>(codec, indices, out.multipliers);
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      Ints planes[Codes::kBits];
-      load_planes(codes + v * sizeof(Ints), planes);
+      Ints planes[Codes::kBits] = {};
       __m256i halves[2] = {};  // four stored codes add up in a byte
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
+        load_new_plane(codes + v * sizeof(Ints), quad, planes);
         const auto stored = (__m256i)join_fields(planes, quad);
         halves[quad / 4] = _mm256_add_epi8(halves[quad / 4], stored);
         out.codes[quad][v] = _mm256_sub_epi8(stored, _mm256_set1_epi8(Codes::kOffset));
@@ -157,8 +162,7 @@ struct Avx2::StripTile {
       __m256i total = _mm256_set1_epi16(-Codes::kOffset * kBlockColumns / 2);
       for (const __m256i half : halves)
         total = _mm256_add_epi16(total, _mm256_maddubs_epi16(half, _mm256_set1_epi8(1)));
-      out.multipliers[v] = (__m256i)multiplier_pairs<Avx2>(codec, indices, v * kLanes);
-      totals[v] += (Words)_mm256_madd_epi16(total, out.multipliers[v]);
+      totals[v] += (Words)_mm256_madd_epi16(total, (__m256i)out.multipliers[v]);
     }
   }
 
@@ -193,8 +197,8 @@ struct Avx2::StripTile {
         for (int i = 0; i < 2 * Tokens; ++i) {
           const int t = i / 2, v = first + i % 2;
           uint32_t* sum = sums[t] + v * kLanes;
-          store(sum, load<Words>(sum) +
-                         (Words)_mm256_madd_epi16(pairs[t][i % 2], weights->multipliers[v]));
+          store(sum, load<Words>(sum) + (Words)_mm256_madd_epi16(pairs[t][i % 2],
+                                                                 (__m256i)weights->multipliers[v]));
         }
       }
     }

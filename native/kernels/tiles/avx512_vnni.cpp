@@ -23,11 +23,15 @@ struct Avx512Vnni : Vectors<16> {
   }
 
   // The permutation reads only the low four bits of each lane.
-  template <class Codec>
-  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
+  template <class Codec, int Width>
+  static NIBBLE_INLINE void load_multipliers(Codec, const uint8_t* indices, int,
+                                             Ints (&out)[Width]) {
+    static_assert(Width * kLanes == kPanelRows);
     const __m512i table = _mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(&Codec::kMultipliers));
     const auto bytes = (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(indices));
-    return (Ints)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)(bytes >> row / 4), table);
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v)
+      out[v] = (Ints)_mm512_maskz_permutexvar_epi32(0xffff, (__m512i)(bytes >> 4 * v), table);
   }
 
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) {

@@ -28,10 +28,12 @@ namespace nibble {
 template <class Isa, class Codec>
 constexpr Products make_products() {
   Products products{packed_product<Isa, Codec>(), {}};
-  if constexpr (std::is_same_v<Codec, Int4> && !std::is_void_v<typename Isa::BlockTile>) {
-    products.unpacked = block_product<Isa>();
-  } else if constexpr (Codec::kIntegerScales && !std::is_void_v<typename Isa::StripTile>) {
-    products.unpacked = strip_product<Isa>();
+  if constexpr (Codec::kIntegerScales) {
+    if constexpr (!std::is_void_v<typename Isa::StripTile>)
+      products.unpacked = strip_product<Isa>();
+  } else if constexpr (Codec::kQuantized && !std::is_same_v<Codec, Int8>) {
+    if constexpr (!std::is_void_v<typename Isa::template BlockTile<typename Codec::Codes>>)
+      products.unpacked = block_product<Isa, Codec>();
   }
   return products;
 }

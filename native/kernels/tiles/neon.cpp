@@ -30,29 +30,32 @@ struct Neon : ArmFloats {
     }
   }
 
-  // Half a block adds up in int16, since 16 * 15 * 127 < 2^15.
-  template <int Tokens, int Width>
-  static NIBBLE_INLINE void add_dots(Int4 codec, const uint8_t* codes, const int8_t* x,
+  // Each lane gets a product from every quad. Up to four bits, two lanes then still add up in
+  // int16.
+  template <int Bits, int Tokens, int Width>
+  static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
                                      ptrdiff_t stride, Ints (&dots)[Tokens][Width]) {
+    constexpr int kProducts = NarrowCodes<Bits>::kProductsInShort;
     NIBBLE_UNROLL
     for (int first = 0; first < Width; first += kTileWidth) {
       int16x8_t products[Tokens][2 * kTileWidth];
       NIBBLE_UNROLL
-      for (int quad = 0; quad < kBlockColumns / 4; quad += 2) {
+      for (int quad = 0; quad < kBlockQuads; quad += 2) {
         int8x16_t weights[2][kTileWidth];
         load_step(codec, codes + first * sizeof(Ints), quad, weights);
         NIBBLE_UNROLL
         for (int t = 0; t < Tokens; ++t) {
-          multiply(weights, x + t * stride + 4 * quad, quad == 0, products[t]);
+          multiply(weights, x + t * stride + 4 * quad, quad % kProducts == 0, products[t]);
         }
         pin(products);
-      }
-      NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t) {
+        if ((quad + 2) % kProducts && quad + 2 < kBlockQuads) continue;
         NIBBLE_UNROLL
-        for (int v = 0; v < kTileWidth; ++v) {
-          const int16x8_t halves = vpaddq_s16(products[t][2 * v], products[t][2 * v + 1]);
-          dots[t][first + v] = vpadalq_s16(dots[t][first + v], halves);
+        for (int i = 0; i < Tokens * kTileWidth; ++i) {
+          const int t = i / kTileWidth, v = i % kTileWidth;
+          const int16x8_t lower = products[t][2 * v], upper = products[t][2 * v + 1];
+          Ints& dot = dots[t][first + v];
+          dot = kProducts > kBlockQuads ? vpadalq_s16(dot, vpaddq_s16(lower, upper))
+                                        : dot + vpaddq_s32(vpaddlq_s16(lower), vpaddlq_s16(upper));
         }
       }
     }
@@ -60,7 +63,7 @@ struct Neon : ArmFloats {
 
   // Only two products fit in int16, so each step widens its own.
   template <class Input, int Tokens, int Width>
-  static NIBBLE_INLINE void add_dots(Int8 codec, const uint8_t* codes, const Input* x,
+  static NIBBLE_INLINE void add_dots(ByteCodes codec, const uint8_t* codes, const Input* x,
                                      ptrdiff_t stride, Ints (&dots)[Tokens][Width]) {
     NIBBLE_UNROLL
     for (int first = 0; first < Width; first += kTileWidth) {

@@ -28,10 +28,10 @@ struct SmmlaStripTile {
   static constexpr int kSteps = kBlockColumns / kDepth, kRowPairs = kPanelRows / 2;
   using Weights = int8x16_t[kSteps][kRowPairs];
 
-  template <class Totals>
-  static NIBBLE_INLINE void unpack(const int8_t* multipliers, const uint8_t* codes, Weights& out,
-                                   Totals&) {
-    ArmFloats::multiply_out(multipliers, codes,
+  template <class Codec, class Totals>
+  static NIBBLE_INLINE void unpack(Codec codec, const uint8_t* indices, const uint8_t* codes,
+                                   Weights& out, Totals&) {
+    ArmFloats::multiply_out(codec, indices, codes,
                             [&](int quad, int v, int8x16_t first, int8x16_t second) {
                               store_pairs(&out[quad / 2][2 * v], first, second);
                             });
@@ -77,17 +77,19 @@ struct SmmlaBlockTile {
     int8x16_t codes[kSteps][kRowPairs];
   };
 
-  static NIBBLE_INLINE void unpack(const Half* scales, const uint8_t* codes, Weights& out) {
-    const int8x16_t offset = vdupq_n_s8(Int4::kOffset);
+  template <class Codes>
+  static NIBBLE_INLINE void unpack(Codes codec, const Half* scales, const uint8_t* codes,
+                                   Weights& out) {
+    const int8x16_t offset = vdupq_n_s8(Codes::kOffset);
     NIBBLE_UNROLL
     for (int v = 0; v < kPanelRows / 4; ++v) {
       const auto four = (int32x4_t)ArmFloats::load_halves(scales + 4 * v);
       for (int pair : {0, 1}) out.scales[2 * v + pair] = (float32x4_t)token_of(pair, four, four);
       NIBBLE_UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        int8x16_t first, second;
-        ArmFloats::load_quads(Int4{}, codes + 16 * v, 2 * step, first, second);
-        store_pairs(&out.codes[step][2 * v], first - offset, second - offset);
+        int8x16_t quads[2][1];
+        ArmFloats::load_step(codec, codes + 16 * v, 2 * step, quads);
+        store_pairs(&out.codes[step][2 * v], quads[0][0] - offset, quads[1][0] - offset);
       }
     }
   }
@@ -151,6 +153,7 @@ struct SmmlaBlockTile {
 };
 
 struct I8mm : Dotprod {
+  template <class Codes>
   using BlockTile = SmmlaBlockTile;
   using StripTile = SmmlaStripTile;
 };

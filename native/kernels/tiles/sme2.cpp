@@ -95,7 +95,10 @@ const Tiles* sme2_tiles() {
   static const Tiles tiles = [] {
     Tiles tiles = kNeonI8mmTiles;
     tiles.name = "sme2";
-    tiles.products[encoding_of<Int4i>()].unpacked = strip_product<Sme2>();
+    for (int index = 0; index < kEncodings; ++index) {
+      if (has_integer_scales(Encoding{index}))
+        tiles.products[index].unpacked = strip_product<Sme2>();
+    }
     return tiles;
   }();
   return vector_bytes == 64 ? &tiles : nullptr;

@@ -25,6 +25,7 @@ struct Vectors {
   static constexpr int kLanes = Lanes;
   // Whether the cores' own prefetchers keep up with one long stream, given a hint now and then.
   static constexpr bool kFollowsStreams = false;
+  template <class Codes>
   using BlockTile = void;
   using StripTile = void;
 
@@ -36,14 +37,12 @@ struct Vectors {
   typedef uint32_t Words __attribute__((vector_size(4 * Lanes)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * Lanes)));
 
-  // The multipliers of the vector of rows that starts at `row`, from their group's indices.
-  template <class Codec>
-  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
-    int32_t values[Lanes];
-    for (int lane = 0; lane < Lanes; ++lane) values[lane] = Codec::multiplier(indices, row + lane);
-    Ints vector;
-    std::memcpy(&vector, values, sizeof vector);
-    return vector;
+  // The multipliers of the vectors of rows from `row` on, given their group's indices.
+  template <class Codec, class Vector, int Width>
+  static NIBBLE_INLINE void load_multipliers(Codec, const uint8_t* indices, int row,
+                                             Vector (&out)[Width]) {
+    for (int i = 0; i < Width * Lanes; ++i)
+      out[i / Lanes][i % Lanes] = Codec::multiplier(indices, row + i);
   }
 
   template <class Narrow, class Wide = Ints>  // GCC does not yet know the types above as vectors
@@ -61,11 +60,12 @@ struct Vectors {
   static NIBBLE_INLINE void add_multiples(Isa, Codec codec, const uint8_t* indices, int row,
                                           const Sum (&dots)[Tokens][Width],
                                           Sum (&sums)[Tokens][Width]) {
+    Sum factors[Width] = {};
+    Isa::load_multipliers(codec, indices, row, factors);
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      const Sum factors = Isa::load_multipliers(codec, indices, row + v * Lanes);
-      NIBBLE_UNROLL
-      for (int t = 0; t < Tokens; ++t) sums[t][v] += dots[t][v] * factors;
+    for (int i = 0; i < Width * Tokens; ++i) {
+      const int v = i / Tokens, t = i % Tokens;
+      sums[t][v] += dots[t][v] * factors[v];
     }
   }
 

@@ -11,14 +11,14 @@ static constexpr int32_t byte_masks(int first, int count) {
   return static_cast<int32_t>((((1u << count) - 1) << first) * 0x01010101);
 }
 
+// Loads the plane that a quad is the first to use, if any. That is where a byte's lowest field is.
 template <class Ints, int Bits>
-static NIBBLE_INLINE void load_planes(const uint8_t* codes, Ints (&planes)[Bits]) {
-  NIBBLE_UNROLL
-  for (int plane = 0; plane < Bits; ++plane) {
-    Ints bytes = load<Ints>(codes + plane * kQuadBytes);
-    asm("" : "+v"(bytes));  // or it is loaded again for each use
-    planes[plane] = bytes;
-  }
+static NIBBLE_INLINE void load_new_plane(const uint8_t* codes, int quad, Ints (&planes)[Bits]) {
+  const Field field = NarrowCodes<Bits>::kLayout.quads[quad][0];
+  if (field.shift > 0) return;
+  Ints bytes = load<Ints>(codes + field.plane * kQuadBytes);
+  asm("" : "+v"(bytes));  // or it is loaded again for each use
+  planes[field.plane] = bytes;
 }
 
 // No field has to move up, and the mask removes what a shift brings in from the next byte.
@@ -49,11 +49,16 @@ static NIBBLE_INLINE Ints unsigned_quad(ByteCodes codec, const uint8_t* codes, i
   return load<Ints>(codes + quad * codec.quad_bytes) ^ ~0x7f7f7f7f;
 }
 
-// Each of a vector's rows' multipliers, in both 16-bit halves of its lane.
-template <class Isa, class Codec>
-NIBBLE_INLINE typename Isa::Words multiplier_pairs(Codec codec, const uint8_t* indices, int row) {
-  const auto low = (typename Isa::Words)Isa::load_multipliers(codec, indices, row) & 0xffff;
-  return low | low << 16;
+// Each row's multiplier, in both 16-bit halves of its lane.
+template <class Isa, class Codec, int Width>
+NIBBLE_INLINE void load_multiplier_pairs(Codec codec, const uint8_t* indices,
+                                         typename Isa::Ints (&out)[Width]) {
+  Isa::load_multipliers(codec, indices, 0, out);
+  NIBBLE_UNROLL
+  for (auto& lanes : out) {
+    const auto low = (typename Isa::Words)lanes & 0xffff;
+    lanes = (typename Isa::Ints)(low | low << 16);
+  }
 }
 
 }  // namespace nibble

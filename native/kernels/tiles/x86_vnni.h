@@ -24,9 +24,11 @@ struct VnniStripTile {
                                    Words (&totals)[kWidth]) {
     using Codes = typename Codec::Codes;
     using Pairs = typename Vectors<2 * Base::kLanes>::Shorts;
+    Ints multipliers[kWidth];
+    load_multiplier_pairs<Base>(codec, indices, multipliers);
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      const auto factors = (Pairs)multiplier_pairs<Base>(codec, indices, v * Base::kLanes);
+      const auto factors = (Pairs)multipliers[v];
       const Pairs offsets = (128 - factors * Codes::kOffset) * 0x0101;
       Ints total{};
       NIBBLE_UNROLL
@@ -78,21 +80,24 @@ struct Vnni : Base {
   template <int Bits, int Width>
   static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
                                      ptrdiff_t, Ints (&dots)[1][Width]) {
+    // Narrow vectors have only the registers for two at a time.
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      Ints planes[Bits], uppers{};
-      load_planes(codes + v * sizeof(Ints), planes);
+    for (int first = 0; first < Width; first += 2) {
+      asm volatile("" : "+r"(x));  // or the first pair's inputs are spilled for the second
+      Ints planes[2][Bits] = {}, uppers[2] = {};
       NIBBLE_UNROLL
-      for (int quad = 0; quad < kBlockQuads; ++quad) {
+      for (int i = 0; i < 2 * kBlockQuads; ++i) {
+        const int quad = i / 2, v = i % 2;
         const auto inputs = splat<Ints>(load<int32_t>(x + 4 * quad));
+        load_new_plane(codes + (first + v) * sizeof(Ints), quad, planes[v]);
         const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
         if (shift == Bits && bits == Bits) {
-          uppers = Base::dot4(uppers, planes[plane] & byte_masks(shift, bits), inputs);
+          uppers[v] = Base::dot4(uppers[v], planes[v][plane] & byte_masks(shift, bits), inputs);
         } else {
-          dots[0][v] = Base::dot4(dots[0][v], join_fields(planes, quad), inputs);
+          dots[0][first + v] = Base::dot4(dots[0][first + v], join_fields(planes[v], quad), inputs);
         }
       }
-      dots[0][v] += uppers >> Bits;
+      for (int v : {0, 1}) dots[0][first + v] += uppers[v] >> Bits;
     }
   }
 

@@ -19,12 +19,22 @@ struct Ymm : Vectors<8> {
     return _mm256_cvtph_ps(load<__m128i>(x));
   }
 
-  template <class Codec>
-  static NIBBLE_INLINE Ints load_multipliers(Codec, const uint8_t* indices, int row) {
-    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(indices + row % 16));
-    const __m128i nibbles = _mm_srli_epi16(bytes, row / 16 * 4) & _mm_set1_epi8(15);
-    return (Ints)_mm256_cvtepi8_epi32(
-        _mm_shuffle_epi8(load<__m128i>(&Codec::kMultipliers), nibbles));
+  // All 32 are looked up at once, and are cheapest to widen as they are loaded again.
+  template <class Codec, int Width>
+  static NIBBLE_INLINE void load_multipliers(Codec, const uint8_t* indices, int row,
+                                             Ints (&out)[Width]) {
+    const auto twice = [](const void* bytes) {
+      return _mm256_broadcastsi128_si256(load<__m128i>(bytes));
+    };
+    const Ints nibbles = (Ints)twice(indices) >> Ints{0, 0, 0, 0, 4, 4, 4, 4} & 0x0f0f0f0f;
+    alignas(32) int8_t bytes[kPanelRows];
+    store(bytes, _mm256_shuffle_epi8(twice(&Codec::kMultipliers), (__m256i)nibbles));
+    asm("" : "+m"(bytes));
+    NIBBLE_UNROLL
+    for (int v = 0; v < Width; ++v) {
+      const auto* eight = reinterpret_cast<const __m128i*>(bytes + row + v * kLanes);
+      out[v] = (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(eight));
+    }
   }
 
   static NIBBLE_INLINE void store_halves(Half* out, Floats x) {
