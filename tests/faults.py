@@ -115,6 +115,8 @@ def zeroed_scales(parts, layer=None, matrix=""):
     layer = len(parts.manifest.cache) // 2 if layer is None else layer
 
     def zero(matrix):
+        if matrix.row_scales is not None:  # a multiplier cannot be 0
+            return replace(matrix, row_scales=torch.zeros_like(matrix.row_scales))
         return replace(matrix, scales=torch.zeros_like(matrix.scales))
 
     return {"program": parts.with_matrices(zero, f"layers.{layer}.", matrix)}

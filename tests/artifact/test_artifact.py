@@ -62,7 +62,7 @@ def test_foreign_files_are_told_apart(tiny_artifact, tmp_path):
         (lambda m: m.update(format_version=2), "format version 2, .* reads version 1"),
         (lambda m: m.pop("format_version"), "format version none, .* reads version 1"),
         (lambda m: m.pop("max_context"), "invalid for format version 1.*max_context"),
-        (lambda m: m["features"].append("encoding:int3"), "lacks: encoding:int3"),
+        (lambda m: m["features"].append("encoding:int7"), "lacks: encoding:int7"),
         (lambda m: m.update(vocab_size=m["vocab_size"] + 1), "another shape"),
         (lambda m: m["cache"].pop(), "damaged"),
     ],

@@ -42,9 +42,10 @@ def test_a_struct_from_an_older_header_is_neither_read_nor_written_past_its_size
     assert Session(model).generate("Once", size=16, max_new_tokens=1, top_p=9).finish
 
 
-def test_a_stored_file_gives_the_ids_and_logits_that_it_first_gave():
-    expected = json.loads((RELEASED / "fused-library.json").read_text())
-    session = Session(model := Model(RELEASED / "fused-library.pte"))
+@pytest.mark.parametrize("name", ["fused-library", "fused-widths"])
+def test_a_stored_file_gives_the_ids_and_logits_that_it_first_gave(name):
+    expected = json.loads((RELEASED / f"{name}.json").read_text())
+    session = Session(model := Model(RELEASED / f"{name}.pte"))
     assert model.tokenize(expected["text"]) == expected["ids"]
     error = session.logits(expected["ids"])[300:308] - expected["logits"][-1]
     assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected["logits"][-1])

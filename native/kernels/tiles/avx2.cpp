@@ -150,12 +150,11 @@ struct Avx2::StripTile {
     load_multiplier_pairs<Avx2>(codec, indices, out.multipliers);
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      Ints planes[Codes::kBits] = {};
+      Planes<Ints, Codes::kBits> planes;
       __m256i halves[2] = {};  // four stored codes add up in a byte
       NIBBLE_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
-        load_new_plane(codes + v * sizeof(Ints), quad, planes);
-        const auto stored = (__m256i)join_fields(planes, quad);
+        const auto stored = (__m256i)planes.read_quad(codes + v * sizeof(Ints), quad);
         halves[quad / 4] = _mm256_add_epi8(halves[quad / 4], stored);
         out.codes[quad][v] = _mm256_sub_epi8(stored, _mm256_set1_epi8(Codes::kOffset));
       }

@@ -41,8 +41,9 @@ struct Vectors {
   template <class Codec, class Vector, int Width>
   static NIBBLE_INLINE void load_multipliers(Codec, const uint8_t* indices, int row,
                                              Vector (&out)[Width]) {
-    for (int i = 0; i < Width * Lanes; ++i)
-      out[i / Lanes][i % Lanes] = Codec::multiplier(indices, row + i);
+    int32_t values[Width * Lanes];
+    for (int i = 0; i < Width * Lanes; ++i) values[i] = Codec::multiplier(indices, row + i);
+    std::memcpy(out, values, sizeof values);
   }
 
   template <class Narrow, class Wide = Ints>  // GCC does not yet know the types above as vectors
@@ -60,7 +61,7 @@ struct Vectors {
   static NIBBLE_INLINE void add_multiples(Isa, Codec codec, const uint8_t* indices, int row,
                                           const Sum (&dots)[Tokens][Width],
                                           Sum (&sums)[Tokens][Width]) {
-    Sum factors[Width] = {};
+    Sum factors[Width];
     Isa::load_multipliers(codec, indices, row, factors);
     NIBBLE_UNROLL
     for (int i = 0; i < Width * Tokens; ++i) {

@@ -11,38 +11,38 @@ static constexpr int32_t byte_masks(int first, int count) {
   return static_cast<int32_t>((((1u << count) - 1) << first) * 0x01010101);
 }
 
-// Loads the plane that a quad is the first to use, if any. That is where a byte's lowest field is.
-template <class Ints, int Bits>
-static NIBBLE_INLINE void load_new_plane(const uint8_t* codes, int quad, Ints (&planes)[Bits]) {
-  const Field field = NarrowCodes<Bits>::kLayout.quads[quad][0];
-  if (field.shift > 0) return;
-  Ints bytes = load<Ints>(codes + field.plane * kQuadBytes);
-  asm("" : "+v"(bytes));  // or it is loaded again for each use
-  planes[field.plane] = bytes;
-}
-
 // No field has to move up, and the mask removes what a shift brings in from the next byte.
 template <class Ints, int Bits>
-static NIBBLE_INLINE Ints join_fields(const Ints (&planes)[Bits], int quad) {
+static NIBBLE_INLINE Ints unsigned_quad(NarrowCodes<Bits> codec, const uint8_t* codes, int quad,
+                                        ptrdiff_t plane_bytes = kQuadBytes) {
   Ints joined{};
   int place = Bits;
   NIBBLE_UNROLL
   for (int i = 0; i < kMaxFields; ++i) {
-    const auto [plane, shift, bits] = NarrowCodes<Bits>::kLayout.quads[quad][i];
+    const auto [plane, shift, bits] = codec.kLayout.quads[quad][i];
     if (bits == 0) continue;
     place -= bits;
-    joined |= planes[plane] >> (shift - place) & byte_masks(place, bits);
+    joined |= load<Ints>(codes + plane * plane_bytes) >> (shift - place) & byte_masks(place, bits);
   }
   return joined;
 }
 
+// One vector of rows of a block, whose planes stay in registers. Quads are read in order.
 template <class Ints, int Bits>
-static NIBBLE_INLINE Ints unsigned_quad(NarrowCodes<Bits>, const uint8_t* codes, int quad) {
-  Ints planes[Bits];  // of which the compiler loads only those that are used
-  NIBBLE_UNROLL
-  for (int plane = 0; plane < Bits; ++plane) planes[plane] = load<Ints>(codes + plane * kQuadBytes);
-  return join_fields(planes, quad);
-}
+struct Planes {
+  Ints loaded[Bits] = {};
+
+  NIBBLE_INLINE Ints read_quad(const uint8_t* codes, int quad) {
+    // A plane's lowest field is the first to be used.
+    if (const Field field = NarrowCodes<Bits>::kLayout.quads[quad][0]; field.shift == 0) {
+      Ints bytes = load<Ints>(codes + field.plane * kQuadBytes);
+      asm("" : "+v"(bytes));  // or it is loaded again for each use
+      loaded[field.plane] = bytes;
+    }
+    const auto* bytes = reinterpret_cast<const uint8_t*>(loaded);
+    return unsigned_quad<Ints>(NarrowCodes<Bits>{}, bytes, quad, sizeof(Ints));
+  }
+};
 
 template <class Ints>
 static NIBBLE_INLINE Ints unsigned_quad(ByteCodes codec, const uint8_t* codes, int quad) {

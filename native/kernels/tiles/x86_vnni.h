@@ -80,24 +80,32 @@ struct Vnni : Base {
   template <int Bits, int Width>
   static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
                                      ptrdiff_t, Ints (&dots)[1][Width]) {
-    // Narrow vectors have only the registers for two at a time.
+    // Planes that several quads share leave narrow vectors the registers for only two at a time.
+    constexpr int kStep = Bits == 4 ? Width : 2;
     NIBBLE_UNROLL
-    for (int first = 0; first < Width; first += 2) {
-      asm volatile("" : "+r"(x));  // or the first pair's inputs are spilled for the second
-      Ints planes[2][Bits] = {}, uppers[2] = {};
+    for (int first = 0; first < Width; first += kStep) {
+      if (first) asm volatile("" : "+r"(x));  // or the first step's inputs are spilled for this one
+      Planes<Ints, Bits> planes[kStep];
+      Ints uppers[kStep] = {};
       NIBBLE_UNROLL
-      for (int i = 0; i < 2 * kBlockQuads; ++i) {
-        const int quad = i / 2, v = i % 2;
-        const auto inputs = splat<Ints>(load<int32_t>(x + 4 * quad));
-        load_new_plane(codes + (first + v) * sizeof(Ints), quad, planes[v]);
-        const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
-        if (shift == Bits && bits == Bits) {
-          uppers[v] = Base::dot4(uppers[v], planes[v][plane] & byte_masks(shift, bits), inputs);
-        } else {
-          dots[0][first + v] = Base::dot4(dots[0][first + v], join_fields(planes[v], quad), inputs);
+      for (int step = 0; step < kBlockQuads / 2; ++step) {
+        const Ints inputs[] = {splat<Ints>(load<int32_t>(x + 8 * step)),
+                               splat<Ints>(load<int32_t>(x + 8 * step + 4))};
+        NIBBLE_UNROLL
+        for (int i = 0; i < 2 * kStep; ++i) {
+          const int v = i / 2, quad = 2 * step + i % 2;
+          const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
+          if (shift == Bits && bits == Bits) {
+            const Ints weights = planes[v].loaded[plane] & byte_masks(shift, bits);
+            uppers[v] = Base::dot4(uppers[v], weights, inputs[i % 2]);
+          } else {
+            const Ints weights = planes[v].read_quad(codes + (first + v) * sizeof(Ints), quad);
+            dots[0][first + v] = Base::dot4(dots[0][first + v], weights, inputs[i % 2]);
+          }
         }
       }
-      for (int v : {0, 1}) dots[0][first + v] += uppers[v] >> Bits;
+      NIBBLE_UNROLL
+      for (int v = 0; v < kStep; ++v) dots[0][first + v] += uppers[v] >> Bits;
     }
   }
 
