@@ -24,9 +24,11 @@ struct VnniStripTile {
                                    Words (&totals)[kWidth]) {
     using Codes = typename Codec::Codes;
     using Pairs = typename Vectors<2 * Base::kLanes>::Shorts;
+    Ints multipliers[kWidth];
+    load_multiplier_pairs<Base>(codec, indices, multipliers);
     NIBBLE_UNROLL
     for (int v = 0; v < kWidth; ++v) {
-      const auto factors = (Pairs)multiplier_pairs<Base>(codec, indices, v * Base::kLanes);
+      const auto factors = (Pairs)multipliers[v];
       const Pairs offsets = (128 - factors * Codes::kOffset) * 0x0101;
       Ints total{};
       NIBBLE_UNROLL
@@ -78,21 +80,32 @@ struct Vnni : Base {
   template <int Bits, int Width>
   static NIBBLE_INLINE void add_dots(NarrowCodes<Bits> codec, const uint8_t* codes, const int8_t* x,
                                      ptrdiff_t, Ints (&dots)[1][Width]) {
+    // Planes that several quads share leave narrow vectors the registers for only two at a time.
+    constexpr int kStep = Bits == 4 ? Width : 2;
     NIBBLE_UNROLL
-    for (int v = 0; v < Width; ++v) {
-      Ints planes[Bits], uppers{};
-      load_planes(codes + v * sizeof(Ints), planes);
+    for (int first = 0; first < Width; first += kStep) {
+      if (first) asm volatile("" : "+r"(x));  // or the first step's inputs are spilled for this one
+      Planes<Ints, Bits> planes[kStep];
+      Ints uppers[kStep] = {};
       NIBBLE_UNROLL
-      for (int quad = 0; quad < kBlockQuads; ++quad) {
-        const auto inputs = splat<Ints>(load<int32_t>(x + 4 * quad));
-        const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
-        if (shift == Bits && bits == Bits) {
-          uppers = Base::dot4(uppers, planes[plane] & byte_masks(shift, bits), inputs);
-        } else {
-          dots[0][v] = Base::dot4(dots[0][v], join_fields(planes, quad), inputs);
+      for (int step = 0; step < kBlockQuads / 2; ++step) {
+        const Ints inputs[] = {splat<Ints>(load<int32_t>(x + 8 * step)),
+                               splat<Ints>(load<int32_t>(x + 8 * step + 4))};
+        NIBBLE_UNROLL
+        for (int i = 0; i < 2 * kStep; ++i) {
+          const int v = i / 2, quad = 2 * step + i % 2;
+          const auto [plane, shift, bits] = codec.kLayout.quads[quad][0];
+          if (shift == Bits && bits == Bits) {
+            const Ints weights = planes[v].loaded[plane] & byte_masks(shift, bits);
+            uppers[v] = Base::dot4(uppers[v], weights, inputs[i % 2]);
+          } else {
+            const Ints weights = planes[v].read_quad(codes + (first + v) * sizeof(Ints), quad);
+            dots[0][first + v] = Base::dot4(dots[0][first + v], weights, inputs[i % 2]);
+          }
         }
       }
-      dots[0][v] += uppers >> Bits;
+      NIBBLE_UNROLL
+      for (int v = 0; v < kStep; ++v) dots[0][first + v] += uppers[v] >> Bits;
     }
   }
 
