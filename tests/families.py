@@ -101,6 +101,14 @@ NOT_FOR_XNNPACK = {  # with what its refusal names
     "lfm2": "ShortConv",
     "qwen3_5_text": "GatedDelta",
 }
+FOR_GGUF = {  # what must change, since a GGUF file cannot say it or has no block of that width
+    "mistral": {"sliding_window": None},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3": {"head_dim": 32},
+    "smollm3": {"use_sliding_window": False},
+    "gemma3_text": {"query_pre_attn_scalar": 32, "num_hidden_layers": 7, "layer_types": None},
+    "lfm2": {"conv_bias": False},
+}
 WITH_TAILS = ("gemma3_text", "gemma4_text", "lfm2", "phi3", "qwen3_5_text")  # windows or states
 
 

@@ -114,7 +114,7 @@ def _why_no_archive(path: Path) -> NibbleError:
     if is_package(path):
         return damaged(path, f"it is truncated at {size:,} bytes, and its index is cut off")
     if header.startswith(b"GGUF"):
-        return NibbleError(f"{path} is a GGUF file, not a nibblelm artifact. Name its float model.")
+        return NibbleError(f"{path} is a GGUF file, not a nibblelm artifact. Export it first.")
     if not identifier.startswith(b"ET"):
         return NibbleError(
             f"{path} is not a nibblelm artifact: it does not start as a .pte does. "

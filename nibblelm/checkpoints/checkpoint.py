@@ -1,6 +1,6 @@
 """Any supported checkpoint, as one spec and checked weights that load a block at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -21,22 +21,28 @@ from nibblelm.artifact.manifest import (
 )
 from nibblelm.checkpoints.foreign_formats import QUANTIZED_PARTS, already_quantized
 from nibblelm.errors import NibbleError
-from nibblelm.models.grid import GridMatrix, stack
+from nibblelm.models.grid import GridMatrix, Rows, stack
 from nibblelm.models.layout import Layout
 from nibblelm.models.mixers.mixer import LinearShape, Mixer, Shape
 from nibblelm.models.spec import Block, ModelSpec
 from nibblelm.models.weights import BlockWeights, Head, Linear, is_finite
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_BITS = 16  # the fewest that one of those has
 
 
 @dataclass(frozen=True)
 class StoredTensors:
     shapes: dict[str, Shape]
     read: Callable[[str], Tensor]  # into memory that is freed with the tensor
-    # The codes and scales of those that are quantized, which `read` gives as floats.
-    quantized: Mapping[str, Callable[[], GridMatrix]] = field(default_factory=dict)
+    # The codes and scales of some rows of those that lie on a grid, which `read` gives as floats.
+    quantized: Mapping[str, Callable[[Rows], GridMatrix]] = field(default_factory=dict)
     row_reader: Callable[[str, Tensor], Tensor] | None = None  # if it can spare reading all rows
+    # Of each weight, for a format that has quantized types which are no grid of ours.
+    bits: Mapping[str, int] = field(default_factory=dict)
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self.quantized or self.bits.get(name, FLOAT_BITS) < FLOAT_BITS
 
     def read_rows(self, name: str, rows: Tensor) -> Tensor:
         return self.row_reader(name, rows) if self.row_reader else self.read(name)[rows]
@@ -106,17 +112,33 @@ class Checkpoint:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.tensors.quantized)
+        return any(map(self.tensors.is_quantized, self.tensors.shapes))
 
     def has_quantized_part(self, name: str) -> bool:
-        return any(part in self.tensors.quantized for part in self._parts[name])
+        return any(map(self.tensors.is_quantized, self._parts[name]))
+
+    def stated_bits(self, name: str) -> int | None:
+        """Those of the matrix's widest part, if the format states them."""
+        return max(self.tensors.bits.get(part, 0) for part in self._parts[name]) or None
 
     def grid_matrix(self, name: str) -> GridMatrix | None:
         """The matrix as codes and scales, if all of it is stored so."""
-        parts, quantized = self._parts[name], self.tensors.quantized
-        if not all(part in quantized for part in parts):
+        if not all(part in self.tensors.quantized for part in self._parts[name]):
             return None
-        return stack([quantized[part]().map_rows(order) for part, order in parts.items()])
+        return stack([part for _, part in self.grid_parts(name)])
+
+    def grid_parts(self, name: str) -> Iterator[tuple[slice, GridMatrix]]:
+        """The matrix's parts that are stored as codes and scales, each with its rows."""
+        end = 0
+        for part, order in self._parts[name].items():
+            start, end = end, end + self.tensors.shapes[part][0]
+            if read := self.tensors.quantized.get(part):
+                yield slice(start, end), read(slice(None)).map_rows(order)
+
+    def layer_grid(self, tokens: Rows) -> GridMatrix | None:
+        """As `layer_rows`, if they are stored as codes and scales."""
+        read = self.tensors.quantized.get(f"{self.layout.layer_table}.weight")
+        return read(tokens) if read else None
 
     def describe(self, context: int, **program: Any) -> Manifest:
         """The manifest of a program made from it, given the keys that depend on that program."""

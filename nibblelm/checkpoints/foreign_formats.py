@@ -5,7 +5,7 @@ import os
 import zipfile
 from pathlib import Path
 
-from nibblelm.checkpoints.source import holds_weights, weight_files
+from nibblelm.checkpoints.source import GGUF_MAGIC, holds_weights
 from nibblelm.errors import NibbleError
 
 # What MLX, GPTQ, AWQ, bitsandbytes and others store beside their packed weights.
@@ -21,16 +21,13 @@ _SYSTEM_FAILURES = (errno.ENOMEM, errno.EACCES, errno.EMFILE, errno.ENFILE, errn
 def refuse_other_formats(path: Path) -> None:
     """Judged by the content, since any file may bear any name."""
     if path.is_dir():
-        has_weights = weight_files(path) or any(path.glob("*.pth"))
-        if not has_weights and (gguf := next(path.glob("*.gguf"), None)):
-            refuse_other_formats(gguf)
         return
     if not path.is_file():
         raise NibbleError(f"{path} is neither a file nor a folder.")
     with path.open("rb") as file:
         start = file.read(64)
-    if start.startswith(b"GGUF"):
-        raise NibbleError(f"{path} is a GGUF file, which nibblelm does not read. {REMEDY}")
+    if start.startswith(GGUF_MAGIC):
+        return
     if start[4:8] == b"ET12" or _is_pt2(path):
         raise exported_already(path)
     if start.startswith(b"version https://git-lfs"):

@@ -1,6 +1,6 @@
 """What generation_config.json asks for: each setting is kept, or named in a note."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -83,16 +83,23 @@ def with_generation_config(
 def _sampling(
     generation: _Generation, where: str, note: Callable[[str], None]
 ) -> dict[str, int | float]:
+    sampling = valid_sampling(msgspec.structs.asdict(generation), where, note)
+    return sampling | {"temperature": 0.0} if generation.do_sample is False else sampling
+
+
+def valid_sampling(
+    stated: Mapping[str, Any], where: str, note: Callable[[str], None]
+) -> dict[str, int | float]:
     sampling = {}
     for key in SAMPLING_KEYS:
-        if (value := getattr(generation, key)) is not None:
+        if (value := stated[key]) is not None:
             value = max(int(value), 0) if key == "top_k" else value  # vLLM's "off" is -1
             try:
                 Options.from_keywords({key: value})
                 sampling[key] = value
             except OptionError as error:
                 note(f"A setting in {where} is ignored: {error}")
-    return sampling | {"temperature": 0.0} if generation.do_sample is False else sampling
+    return sampling
 
 
 def _listed(value: Any) -> list[Any]:

@@ -11,22 +11,26 @@ from nibblelm.checkpoints import download, huggingface, meta
 from nibblelm.checkpoints.checkpoint import Checkpoint, StoredTensors
 from nibblelm.checkpoints.config import read_config
 from nibblelm.checkpoints.foreign_formats import exported_already, refuse_other_formats
+from nibblelm.checkpoints.gguf.parts import find_gguf, has_gguf_name, part_names
 from nibblelm.checkpoints.live_model import LiveModel
 from nibblelm.checkpoints.lora import Adapter, TunedFiles
 from nibblelm.checkpoints.model_card import read_license
 from nibblelm.checkpoints.params import Params, parse_params
 from nibblelm.checkpoints.source import (
     HUB_ALIASES,
+    HUB_PREFIX,
     STORIES,
     STORIES_REPOSITORY,
     ModelSource,
     find_alias,
     find_pickles,
+    split_hub_name,
     weight_files,
 )
 from nibblelm.checkpoints.tensor_names import tower_notes, under_own_names
 from nibblelm.checkpoints.text_files import read_huggingface_text, read_llama2c_text, read_meta_text
 from nibblelm.errors import NibbleError
+from nibblelm.extras import import_extra
 from nibblelm.files import read_json
 from nibblelm.models.families.llama import Config
 
@@ -48,8 +52,8 @@ def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
         return _open_path(source.checkpoint_path, source)
     if not source.model:
         raise NibbleError("Name a model, or give --checkpoint-path.")
-    if source.model.startswith("hf:"):
-        raise exported_already(source.model)
+    if source.model.startswith(HUB_PREFIX):
+        return _open_hub_file(source.model, source, newest)
     if Path(source.model).exists():
         return _open_path(Path(source.model), source)
     alias = find_alias(source.model)
@@ -80,6 +84,8 @@ def open_live_model(
 def _open_path(path: Path, source: ModelSource) -> Checkpoint:
     source.refuse_revision(path)
     refuse_other_formats(path)
+    if parts := find_gguf(path):
+        return _open_gguf(parts, source)
     files = download.Folder(path if path.is_dir() else path.parent)
     if shards := find_pickles(path):
         return _with_source(_open_pickles(shards, source), files)
@@ -87,6 +93,24 @@ def _open_path(path: Path, source: ModelSource) -> Checkpoint:
     if not has_model and files.find("adapter_config.json"):
         raise NibbleError(f"{path} is an adapter. Name the model that it tunes, and give --lora.")
     return _with_source(_open_huggingface(files, source), files)
+
+
+def _open_hub_file(name: str, source: ModelSource, newest: bool) -> Checkpoint:
+    if not has_gguf_name(name):
+        raise exported_already(name)
+    repo_id, filename = split_hub_name(name)
+    with download.Repository(repo_id, source, newest) as files:
+        parts = [files.require(part) for part in part_names(filename)]
+    checkpoint = _open_gguf(parts, source)
+    return replace(checkpoint, source=replace(checkpoint.source, model=name, commit=files.commit))
+
+
+def _open_gguf(parts: list[Path], source: ModelSource) -> Checkpoint:
+    import_extra("reading a GGUF file", "export", "gguf")
+
+    from nibblelm.checkpoints.gguf.reader import open_gguf
+
+    return open_gguf(parts, source)
 
 
 def _with_source(checkpoint: Checkpoint, files: download.ModelFiles) -> Checkpoint:

@@ -14,9 +14,13 @@ def read_license(files: ModelFiles) -> str | None:
         card = (path and metadata_load(path)) or {}
     except Exception:  # the YAML parser has many kinds of error, and none should stop an export
         return None
-    stated = card.get("license")
+    return license_of(card.get("license"), card.get("license_name"))
+
+
+def license_of(stated: object, other_name: object) -> str | None:
+    """`stated` is a name or a list of them, in which "other" stands for `other_name`."""
     names = [
-        card.get("license_name", name) if name == "other" else name
+        other_name or name if name == "other" else name
         for name in (stated if isinstance(stated, list) else [stated])
     ]
     text = ", ".join(name.strip() for name in names if isinstance(name, str))

@@ -44,7 +44,7 @@ def as_tokenizer_json(data: bytes, control_ids: Mapping[str, int]) -> Json | Non
             "fuse_unk": True,
             "byte_fallback": model.trainer_spec.byte_fallback,
             "vocab": vocabulary,
-            "merges": _merges(scores),
+            "merges": merges_by_score(scores),
         },
     }
 
@@ -65,7 +65,7 @@ def _normalizers(model: ModelProto) -> list[Json]:
     return [*steps, replacement(" ", SPACE)]
 
 
-def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair that makes the best piece, and the leftmost of equals.
 
     Runs of spaces all score alike. There the leftmost piece is the one that has grown longest.

@@ -99,6 +99,9 @@ HUGGINGFACE_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+GGUF_MAGIC = b"GGUF"
+HUB_PREFIX = "hf:"
+REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"consolidated\.\d+\.pth")
 _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 
@@ -107,7 +110,7 @@ _WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 class ModelSource:
     """A MODEL, and the flags that say where its files are."""
 
-    model: str | None = None  # an alias, a Hugging Face id or a folder
+    model: str | None = None  # an alias, a Hugging Face id, a folder or a GGUF file
     _: KW_ONLY
     checkpoint_path: Path | None = None  # stands in for `model`, and wins over it
     tokenizer_path: Path | None = None
@@ -141,6 +144,20 @@ def find_alias(model: str) -> str | None:
         if model.lower() in aliases.split():
             raise NibbleError(f"{model} {reason}")
     return next((alias for alias in ALIASES if alias.lower() == model.lower()), None)
+
+
+def split_hub_name(name: str) -> tuple[str, str]:
+    """The repository and the file of hf:OWNER/REPO/FILE."""
+    parts = name.removeprefix(HUB_PREFIX).split("/")
+    repo_id, filename = "/".join(parts[:2]), "/".join(parts[2:])
+    if not (filename and REPO_ID.fullmatch(repo_id)) or {"", ".", ".."} & set(parts):
+        raise NibbleError(
+            f"{name} is not of the form hf:OWNER/REPO/FILE. "
+            "Name a model that is yet to be exported without `hf:`."
+        )
+    if not filename.isprintable():
+        raise NibbleError(f"{name!r} has a character that no file's name on Hugging Face has.")
+    return repo_id, filename
 
 
 def holds_weights(filename: str) -> bool:

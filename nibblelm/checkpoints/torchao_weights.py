@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from nibblelm.checkpoints.checkpoint import StoredTensors
 from nibblelm.checkpoints.foreign_formats import already_quantized
 from nibblelm.errors import NibbleError
-from nibblelm.models.grid import GridMatrix
+from nibblelm.models.grid import GridMatrix, Rows
 from nibblelm.models.mixers.mixer import Shape
 
 _BITS = {"int4": 4, "int8": 8}
@@ -48,8 +48,9 @@ def with_quantized(
         matrix, dtype = unpack_table(name)
         return matrix.map_rows(lambda whole: whole[rows]).dequantize().to(dtype)
 
-    def read_quantized(name: str) -> GridMatrix:
-        return unpackers[name]()[0]
+    def read_quantized(name: str, rows: Rows) -> GridMatrix:
+        matrix, _ = unpackers[name]() if isinstance(rows, slice) else unpack_table(name)
+        return matrix.map_rows(lambda whole: whole[rows])
 
     for unpack in islice(unpackers.values(), 1):
         unpack()  # a scheme that must be refused is most likely every tensor's

@@ -25,12 +25,11 @@ from nibblelm.text.tokenizer import is_ordinary
 
 Note = Callable[[str], None]
 
-_QWEN_WORD_PATTERN = tiktoken.WORD_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
-_MARKED_WORD_PATTERN = _QWEN_WORD_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+")
-_WORD_PATTERNS = {
-    QWEN_2: _QWEN_WORD_PATTERN,
-    QWEN_3_5: _MARKED_WORD_PATTERN.replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
-}
+QWEN_WORD_PATTERN = tiktoken.WORD_PATTERN.replace(r"\p{N}{1,3}", r"\p{N}")
+MARKED_WORD_PATTERN = QWEN_WORD_PATTERN.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
+)
+_WORD_PATTERNS = {QWEN_2: QWEN_WORD_PATTERN, QWEN_3_5: MARKED_WORD_PATTERN}
 _BYTE_LEVEL = (GPT_2, *_WORD_PATTERNS)
 
 

@@ -15,13 +15,14 @@ EXAMPLES = """\
   nibblelm export smollm2 --backend xnnpack --output-pte-path phone.pte
   nibblelm export smollm2 --output-aoti-package-path smol.pt2
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
+  nibblelm export hf:OWNER/REPO/model-Q4_0.gguf --output-pte-path model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="an alias, a Hugging Face id or a folder")
+    add("model", nargs="?", metavar="MODEL", help="an alias, a Hugging Face id, a folder or a GGUF")
     output = parser.add_mutually_exclusive_group(required=True).add_argument
     output("--output-pte-path", type=Path, metavar="FILE", help="the .pte to write")
     output(

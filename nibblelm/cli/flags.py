@@ -51,7 +51,9 @@ def add_json(parser: ArgumentParser, what: str) -> None:
 def add_source(parser: ArgumentParser, description: str | None = None) -> None:
     group = parser.add_argument_group("checkpoint", description)
     add = group.add_argument
-    add("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
+    file = group.add_mutually_exclusive_group().add_argument
+    file("--checkpoint-path", type=Path, metavar="FILE", help="a checkpoint in place of MODEL")
+    file("--gguf-path", dest="checkpoint_path", type=Path, metavar="FILE", help="likewise, a GGUF")
     add("--tokenizer-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--params-path", type=Path, metavar="FILE", help="default: beside the checkpoint")
     add("--lora", type=Path, action=Once, metavar="FOLDER", help="a PEFT adapter to merge")

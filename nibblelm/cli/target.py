@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import nibblelm
-from nibblelm.checkpoints.source import ModelSource
+from nibblelm.checkpoints.source import HUB_PREFIX, ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
 from nibblelm.cli.output import notify, progress_bars
@@ -110,7 +110,7 @@ def artifact(
     source = ModelSource(
         revision=revision, hf_token=args.hf_token, model_directory=args.model_directory
     )
-    if not name.startswith(names.HUB_PREFIX):
+    if not name.startswith(HUB_PREFIX) or not names.is_artifact(name):
         if not Path(name).exists() and isinstance(names.locate(name), names.OnHub):
             raise NibbleError(
                 f"{name} names a model, and this needs an exported file. `nibblelm export` makes "

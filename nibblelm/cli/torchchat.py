@@ -15,7 +15,6 @@ REFUSED = {
     "--output-dso-path": "use --output-aoti-package-path",
     "--snapshot-path --quantized-state-path": "export a .pte, and give --pte-path",
     "--output-snapshot-path": "use --output-pte-path",
-    "--gguf-path": "name the Hugging Face model that the GGUF file was made from",
     "--dcp-dir": "merge the shards into one file, and give --checkpoint-path",
     "--params-table": "give the model's params.json with --params-path",
     "--draft-checkpoint-path --draft-quantize --speculate-k": "name the small model with --draft",

@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from nibblelm.checkpoints.source import ModelSource
+from nibblelm.checkpoints.source import HUB_PREFIX, ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.output import show
 from nibblelm.errors import NibbleError
@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
     if path is None:
         name = args.model + (f" --revision {args.revision}" if args.revision else "")
         raise NibbleError(f"{name} is not downloaded. Run `nibblelm download {name}`.")
-    _print_paths(path if path.is_dir() or names.is_artifact(args.model) else path.parent)
+    _print_paths(path if path.is_dir() or args.model.startswith(HUB_PREFIX) else path.parent)
 
 
 def _print_paths(*paths: Path) -> None:

@@ -53,6 +53,13 @@ class Recording(NamedTuple):
     test: AcceptanceTest
     further_probes: list[Probe]
     float_losses: dict[str, float]
+    weight_kl: float  # of the stored weights from the checkpoint's, with no activations rounded
+
+
+class _Scored(NamedTuple):
+    probe: Probe
+    float_loss: float
+    weight_kls: Tensor  # at each position
 
 
 @torch.no_grad()
@@ -73,14 +80,16 @@ def record_acceptance(
         for group in (texts, further, tokenizer.repeat(), [tokenizer.long()])
         for first in range(0, len(group), size)
     ]
-    recorded: list[tuple[Probe, float]] = []
+    recorded: list[_Scored] = []
     for index in progress(len(batches), "Recording the acceptance test"):
         # Measuring the long probe's own noise would take a further pass over all its tokens.
         is_long = index == len(batches) - 1
-        noise = max(it.rounding_noise for it, _ in recorded[: len(TEXTS)]) if is_long else None
+        noise = max(it.probe.rounding_noise for it in recorded[: len(TEXTS)]) if is_long else None
         recorded += _record(batches[index], checkpoint, weights, backend, noise)
-    probes, losses = [it for it, _ in recorded], {it.name: loss for it, loss in recorded}
-    return Recording(AcceptanceTest(probes[: len(texts)]), probes[len(texts) :], losses)
+    probes = [it.probe for it in recorded]
+    losses = {it.probe.name: it.float_loss for it in recorded}
+    weight_kl = float(torch.cat([it.weight_kls for it in recorded[:-1]]).mean().clamp(min=0))
+    return Recording(AcceptanceTest(probes[: len(texts)]), probes[len(texts) :], losses, weight_kl)
 
 
 def check_in_new_process(draft: Path, max_kl: float | None) -> list[Verdict]:
@@ -168,8 +177,7 @@ def _record(
     weights: Weights[Matrix],
     backend: Backend,
     noise: float | None,
-) -> list[tuple[Probe, float]]:
-    """Each probe, with the float model's loss on it."""
+) -> list[_Scored]:
     tokens = pad_sequence([text.scored for text in texts], batch_first=True)
     skipped = min(text.start for text in texts)
 
@@ -201,7 +209,8 @@ def _record(
             float_continues=_continues(exact, text, checkpoint.text.stop_ids),
             start=text.start,
         )
-        probes.append((probe, round(probe.loss(exact.numpy()), 4)))
+        weight_kls = (exact - smooth).mul_(exact.exp()).sum(-1)
+        probes.append(_Scored(probe, round(probe.loss(exact.numpy()), 4), weight_kls))
     return probes
 
 

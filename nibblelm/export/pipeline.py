@@ -31,6 +31,7 @@ from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.size_budget import PROBE_BYTES
 from nibblelm.export.soundness import record_soundness
+from nibblelm.export.trained_grids import added_loss
 from nibblelm.export.writing import write_artifact
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.files import refuse_overwriting, replacing, work_folder
@@ -131,9 +132,11 @@ def export_model(
         if quantized.calibration is None and device not in (None, "cpu", "fast"):
             warn(f"--device {device} had no effect, since this export is not calibrated.")
         longest = context if target.fixed_context else checkpoint.spec.context
-        test, further_probes, float_losses = record_acceptance(
+        test, further_probes, float_losses, weight_kl = record_acceptance(
             checkpoint, quantized.weights, target, longest, user_probes, progress
         )
+        for note in added_loss(checkpoint, quantized.plan, quantized.kept, weight_kl):
+            warn(note)
         members = {MEMBER: msgspec.json.encode(test)}
         all_probes = [*test.probes, *further_probes]
         manifest = write_artifact(draft, quantized, target, context, members, progress, all_probes)

@@ -52,12 +52,13 @@ def quantize_model(
     ):
         plan = plans[-1]
     store, kept = WeightStore(spec, folder), trained.kept_by(plan)
-    if calibrates := not kept and _calibrates(recipe, plan, calibrate):
+    carries_over = trained.carries_over(plan)
+    if calibrates := not carries_over and _calibrates(recipe, plan, calibrate):
         plan = for_rotated_model(plan, spec, backend.storage)
     spare = spare_bytes(checkpoint, recipe, plan, backend, context, further_bytes)
     calibration, notes = None, list[str]()
 
-    if kept:
+    if carries_over:
         # Nothing is measured, so a budget widens the smallest of the other matrices first.
         plan = spend(spare, plan, spec, dict.fromkeys(plan.keys() - kept, 1.0), backend.storage)
         kept = trained.kept_by(plan)
@@ -75,7 +76,7 @@ def quantize_model(
         checkpoint,
         nearest_recipe(recipe, plan, spec) if own_plans else recipe,
         plan,
-        replace(store, unsaved=RoundedWeights(checkpoint, plan, backend.scales)),
+        replace(store, unsaved=KeptWeights(checkpoint, plan, backend.scales, backend, kept)),
         calibration,
         kept,
         is_own_recipe=recipe.is_default if trained.grids else None,

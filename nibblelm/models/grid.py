@@ -7,6 +7,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
+Rows = Tensor | slice
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -106,6 +106,21 @@ class Llama3Rope(_Scaled, frozen=True, kw_only=True, tag="llama3"):
         }
 
 
+class DividedRope(Rope, frozen=True, kw_only=True, tag="divided"):
+    """Divides each frequency by its own number. GGUF files state the two above in this way."""
+
+    divisors: tuple[Positive, ...]
+
+    def frequencies(self, head_dim: int) -> Tensor:
+        return super().frequencies(head_dim) / torch.tensor(self.divisors)
+
+    def check_size(self, head_dim: int) -> None:
+        _check_factors("list of divisors", self.divisors, head_dim)
+
+    def describe_scaling(self) -> dict[str, Any]:
+        return {"rope_type": "divided", "divisors": self.divisors}
+
+
 class _Tempered(_Scaled, frozen=True, kw_only=True):
     """Also sharpens the attention, which would flatten over a longer context."""
 
@@ -189,14 +204,28 @@ class LongRope(_Tempered, frozen=True, kw_only=True, tag="longrope"):
 
     def check_size(self, head_dim: int) -> None:
         for name in ("short_factor", "long_factor"):
-            if (factors := getattr(self, name)) is not None and len(factors) != head_dim // 2:
-                raise NibbleError(
-                    f"RoPE's {name} has {len(factors)} entries, but {head_dim} rotated channels "
-                    f"need {head_dim // 2}."
-                )
+            if (factors := getattr(self, name)) is not None:
+                _check_factors(name, factors, head_dim)
 
 
-AnyRope = Rope | LinearRope | ProportionalRope | Llama3Rope | YarnRope | DynamicRope | LongRope
+AnyRope = (
+    Rope
+    | LinearRope
+    | ProportionalRope
+    | Llama3Rope
+    | DividedRope
+    | YarnRope
+    | DynamicRope
+    | LongRope
+)
+
+
+def _check_factors(name: str, factors: tuple[float, ...], head_dim: int) -> None:
+    if len(factors) != head_dim // 2:
+        raise NibbleError(
+            f"RoPE's {name} has {len(factors)} entries, but {head_dim} rotated channels "
+            f"need {head_dim // 2}."
+        )
 
 
 def as_mapping(fields: dict[str, Any], name: str) -> dict[str, Any]:

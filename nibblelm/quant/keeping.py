@@ -26,10 +26,21 @@ def keep(matrix: GridMatrix, format: Format, rule: ScaleRule) -> tuple[Quantized
     starts = torch.arange(0, codes.shape[1], format.group_size)
     exact = matrix.scales[:, starts // matrix.grid.group_size]
     stored = rule.storable(exact.abs()).copysign(exact)
-    lengths = _lengths(torch.unflatten(codes, 1, (-1, format.group_size)))
+    groups = torch.unflatten(codes, 1, (-1, format.group_size))
+    groups[exact == 0] = 0  # no stored scale is zero
+    lengths = _lengths(groups)
     moved = ((stored - exact) * lengths).norm() / (exact * lengths).norm()
     kept = QuantizedMatrix(codes, stored.to(rule.dtype), format.codec, columns)
     return kept, float(moved.nan_to_num(0))
+
+
+def keep_rows(
+    rounded: QuantizedMatrix, rows: slice, part: GridMatrix, format: Format, rule: ScaleRule
+) -> None:
+    """Put a part's own codes in place of its rounded ones, if the format holds them."""
+    if holds(format, rule, part.grid, rounded.columns):
+        kept, _ = keep(part, format, rule)
+        rounded.codes[rows], rounded.scales[rows] = kept.codes, kept.scales
 
 
 def _lengths(groups: Tensor) -> Tensor:

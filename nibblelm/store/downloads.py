@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy
 
+from nibblelm.checkpoints.gguf.parts import GGUF_SUFFIX, part_names
 from nibblelm.checkpoints.hub_cache import (
     CONFIG,
     CachedRepository,
@@ -15,13 +16,14 @@ from nibblelm.checkpoints.hub_cache import (
     read_ref,
 )
 from nibblelm.checkpoints.source import (
+    HUB_PREFIX,
     STORIES,
     STORIES_REPOSITORY,
     ModelSource,
     holds_weights,
     weight_files,
 )
-from nibblelm.store.names import ARTIFACT_SUFFIXES, HUB_PREFIX, OnHub
+from nibblelm.store.names import ARTIFACT_SUFFIXES, OnHub
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ def find_download(origin: OnHub, cache: Path | None, revision: str | None = None
         return None
     snapshot = repo.snapshots / commit
     if origin.filename:
-        return snapshot / origin.filename
+        is_whole = all(repo.file(commit, name) for name in origin.filenames)
+        return snapshot / origin.filename if is_whole else None
     return snapshot if weight_files(snapshot) else None
 
 
@@ -60,8 +63,8 @@ def download_sizes(cache: Path | None) -> dict[str, int]:
         names = files.values()
         is_model = CONFIG in names and any(map(holds_weights, names))
         for path, filename in files.items():
-            if _is_artifact(filename):
-                name = f"{HUB_PREFIX}{repo.repo_id}/{filename}"
+            if _stands_alone(filename):
+                name = f"{HUB_PREFIX}{repo.repo_id}/{part_names(filename)[0]}"
             elif repo.repo_id == STORIES_REPOSITORY and filename.removesuffix(".pt") in STORIES:
                 name = filename.removesuffix(".pt")
             elif is_model:
@@ -77,9 +80,11 @@ def remove_download(origin: OnHub, cache: Path | None) -> Removal:
     """Delete what we fetched of it, in every revision."""
     repo = CachedRepository(origin.repo_id, cache)
     files = _snapshot_files(repo)
-    named = [path for path, name in files.items() if origin.filename in (None, name)]
-    # Artifacts in a model's repository have names of their own.
-    ours = {p for p in named if repo.is_ours(p) and (origin.filename or not _is_artifact(p.name))}
+    named = [
+        path for path, name in files.items() if not origin.filename or name in origin.filenames
+    ]
+    # Artifacts and GGUF files in a model's repository have names of their own.
+    ours = {p for p in named if repo.is_ours(p) and (origin.filename or not _stands_alone(p.name))}
     ours -= {link for link in ours if _was_edited(repo, link)}
     left = [path for path in named if path not in ours]
     if not ours:
@@ -125,8 +130,8 @@ def _snapshot_files(repo: CachedRepository) -> dict[Path, str]:
     return {path: "/".join(path.relative_to(repo.snapshots).parts[1:]) for path in paths}
 
 
-def _is_artifact(filename: str) -> bool:
-    return filename.lower().endswith(ARTIFACT_SUFFIXES)
+def _stands_alone(filename: str) -> bool:
+    return filename.lower().endswith((*ARTIFACT_SUFFIXES, GGUF_SUFFIX))
 
 
 def _size(path: Path) -> int | None:

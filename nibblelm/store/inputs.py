@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from nibblelm.checkpoints.gguf.parts import find_gguf
 from nibblelm.checkpoints.source import HUGGINGFACE_FILES, ModelSource, find_pickles, weight_files
 from nibblelm.errors import NibbleError
 from nibblelm.store.names import OnHub, is_artifact, locate_model
@@ -26,6 +27,8 @@ def local_files(source: ModelSource) -> list[Path]:
 
 def checkpoint_files(checkpoint: Path) -> list[Path]:
     """Only what export reads: logs and saved chats may lie in the same folder."""
+    if parts := find_gguf(checkpoint):
+        return [part for part in parts if part.is_file()]
     if pickles := find_pickles(checkpoint):
         return pickles + _present(pickles[0].parent, "params.json", *HUGGINGFACE_FILES)
     shards = (path.name for path in weight_files(checkpoint))
@@ -43,9 +46,9 @@ def read_with(given: Path) -> list[Path]:
 def _downloaded(origin: OnHub, cache: Path | None) -> Iterator[Path]:
     from nibblelm.checkpoints.hub_cache import CachedRepository  # the Hub's client is slow to load
 
-    name = origin.filename
+    names = origin.filenames
     for snapshot in CachedRepository(origin.repo_id, cache).snapshots.iterdir():
-        yield from _present(snapshot, name) if name else checkpoint_files(snapshot)
+        yield from _present(snapshot, *names) if names else checkpoint_files(snapshot)
 
 
 def _present(folder: Path, *names: str) -> list[Path]:

@@ -1,22 +1,23 @@
 """What a name on the command line stands for, decided without the network."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from nibblelm.checkpoints.gguf.parts import GGUF_SUFFIX, has_gguf_name, is_gguf, part_names
 from nibblelm.checkpoints.source import (
     HUB_ALIASES,
+    HUB_PREFIX,
+    REPO_ID,
     STORIES,
     STORIES_REPOSITORY,
     ModelSource,
     find_alias,
+    split_hub_name,
 )
 from nibblelm.errors import NibbleError
 
-HUB_PREFIX = "hf:"
 ARTIFACT_SUFFIXES = (".pte", ".pt2")
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".safetensors")
-_REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+CHECKPOINT_SUFFIXES = (".pt", ".pth", ".safetensors", GGUF_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,18 @@ class OnHub:
     repo_id: str
     filename: str | None = None  # None for the whole repository
 
+    @property
+    def filenames(self) -> list[str]:
+        """That file, and its further parts if it is split."""
+        return part_names(self.filename) if self.filename else []
+
 
 def is_artifact(name: str) -> bool:
     """Whether TARGET is a file to run as it is, and not a model to export."""
     suffix = Path(name).suffix.lower()
     if name.startswith(HUB_PREFIX) or suffix in ARTIFACT_SUFFIXES:
-        return True
-    return Path(name).is_file() and suffix not in CHECKPOINT_SUFFIXES
+        return not has_gguf_name(name)
+    return Path(name).is_file() and suffix not in CHECKPOINT_SUFFIXES and not is_gguf(Path(name))
 
 
 def locate(name: str) -> OnHub | Path:
@@ -45,7 +51,7 @@ def locate(name: str) -> OnHub | Path:
     if alias in STORIES:
         return OnHub(alias, STORIES_REPOSITORY, f"{alias}.pt")
     repo_id = HUB_ALIASES[alias] if alias else name
-    return OnHub(repo_id, repo_id) if _REPO_ID.fullmatch(repo_id) else path
+    return OnHub(repo_id, repo_id) if REPO_ID.fullmatch(repo_id) else path
 
 
 def locate_model(source: ModelSource) -> OnHub | Path:
@@ -60,17 +66,12 @@ def locate_model(source: ModelSource) -> OnHub | Path:
 
 
 def full_name(origin: OnHub | Path) -> str:
-    return origin.name if isinstance(origin, OnHub) else str(origin.resolve())
+    if isinstance(origin, OnHub):
+        return origin.name
+    return str(Path(part_names(str(origin))[0]).resolve())
 
 
 def hub_artifact(name: str) -> OnHub:
-    parts = name.removeprefix(HUB_PREFIX).split("/")
-    repo_id, filename = "/".join(parts[:2]), "/".join(parts[2:])
-    if not (filename and _REPO_ID.fullmatch(repo_id)) or {"", ".", ".."} & set(parts):
-        raise NibbleError(
-            f"{name} is not of the form hf:OWNER/REPO/FILE. "
-            "Name a model that is yet to be exported without `hf:`."
-        )
-    if not filename.isprintable():
-        raise NibbleError(f"{name!r} has a character that no file's name on Hugging Face has.")
-    return OnHub(name, repo_id, filename)
+    repo_id, filename = split_hub_name(name)
+    first = part_names(filename)[0]  # which stands for all of a split file
+    return OnHub(f"{HUB_PREFIX}{repo_id}/{first}", repo_id, first)
