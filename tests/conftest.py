@@ -107,6 +107,19 @@ def folder_of(made_once):
 
 
 @pytest.fixture(scope="session")
+def gguf_source_of(made_once, folder_of):
+    """As `folder_of`, but with nothing that a GGUF file cannot say."""
+    from tests.families import FOR_GGUF, make_family_model
+
+    def gguf_source_of(family):
+        if not (changes := FOR_GGUF.get(family)):
+            return folder_of(family)
+        return made_once(f"{family}-gguf", lambda it: make_family_model(it, family, **changes))
+
+    return gguf_source_of
+
+
+@pytest.fixture(scope="session")
 def artifact_of(export_afresh, made_once, folder_of):
     """A family's uncalibrated `fused` file. Copy it before changing it."""
 

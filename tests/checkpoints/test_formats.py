@@ -30,13 +30,6 @@ def assert_refused(model, message):
         open_checkpoint(ModelSource(str(model)))
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "model.bin", "."])
-def test_gguf(tmp_path, name):
-    for file in ("model.gguf", "model.bin"):
-        (tmp_path / file).write_bytes(b"GGUF\3" + bytes(27))
-    assert_refused(tmp_path / name, "is a GGUF file")
-
-
 def test_exported_files(tmp_path, tiny_artifact):
     with zipfile.ZipFile(tmp_path / "model.pt2", "w") as package:
         package.writestr("archive/archive_format", "pt2")

@@ -26,7 +26,7 @@ MOBILE = {"embedding": {"bitwidth": 4, "groupsize": 32}, "linear:a8w4dq": {"grou
 
 # Every flag of torchchat's parser that is not also one of ours in the same command.
 REFUSED = """
-    --gui --chat --dso-path --output-dso-path --snapshot-path --output-snapshot-path --gguf-path
+    --gui --chat --dso-path --output-dso-path --snapshot-path --output-snapshot-path
     --quantized-state-path --dcp-dir --params-table --draft-checkpoint-path --draft-quantize
     --speculate-k --distributed --pp --tp --chpt-from --image-prompts --modality
     --attention-backend --accumulate-tokens
