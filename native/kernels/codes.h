@@ -56,9 +56,10 @@ struct NarrowCodes {
 
   static int code(const uint8_t* row, int column, int plane_bytes = kQuadBytes) {
     int stored = 0;
-    for (const auto [plane, shift, bits] : kLayout.quads[column / 4]) {
-      stored =
-          stored << bits | (row[plane * plane_bytes + column % 4] >> shift & ((1 << bits) - 1));
+    for (const Field field : kLayout.quads[column / 4]) {
+      if (field.bits == 0) break;
+      const int byte = row[field.plane * plane_bytes + column % 4];
+      stored = stored << field.bits | (byte >> field.shift & ((1 << field.bits) - 1));
     }
     return stored - kOffset;
   }

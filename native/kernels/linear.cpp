@@ -23,6 +23,7 @@ struct Part {
   bool shares_inputs;  // with an earlier part
 };
 
+// One call of a linear.
 class Linear {
  public:
   Linear(Executor& executor, int tokens, const Ranges& ranges)
@@ -41,9 +42,8 @@ class Linear {
         return earlier.product->write_token == product.write_token;
       });
       const bool shares = same < end_;
-      *end_++ = {
-          &matrix, &product, longest, longest * token_bytes, shares ? same->inputs_at : bytes,
-          shares};
+      const int64_t inputs_at = shares ? same->inputs_at : bytes;
+      *end_++ = {&matrix, &product, longest, longest * token_bytes, inputs_at, shares};
       if (!shares) bytes += round_up(round_up(tokens, product.tile_tokens) * token_bytes, 64);
     }
     inputs_ = executor.inputs.take<std::byte>(bytes);

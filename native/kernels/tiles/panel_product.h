@@ -44,6 +44,7 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
   // idles.
   constexpr int kPasses = kPanelRows / (Width * Isa::kLanes);
   if (kPasses == 1) row = 0;  // as it must be, but then every address is a constant offset
+  constexpr bool kOnlyHints = kPasses == 1 && Isa::kFollowsStreams;
   constexpr int kInlineScales = Codec::kIntegerScales ? 0 : Codec::kScaleBytes;
   constexpr int kFetched = (kInlineScales + Codec::kBlockBytes) / kPasses;
   const ptrdiff_t ahead =
@@ -55,7 +56,7 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
     group = panel + Codec::kRowScaleBytes;
     weights += Codec::header_bytes(matrix.columns, matrix.group_size);
     // The loop skips the header, so its prefetches would skip as much.
-    for (int p = 0; p < Panels && row == 0 && !(kPasses == 1 && Isa::kFollowsStreams); ++p) {
+    for (int p = 0; p < Panels && row == 0 && !kOnlyHints; ++p) {
       for (const uint8_t* line = panel; line < weights; line += 64)
         prefetch<64>(line + p * apart + ahead);
     }
@@ -74,7 +75,7 @@ NIBBLE_TILE void quantized_tile(const Matrix& matrix, const uint8_t* weights, pt
         const uint8_t* codes = weights + p * apart;
         // Or the first panel's inputs are spilled for the second, and each load gets a pointer.
         if (Tokens == 1) asm volatile("" : "+r"(x), "+r"(codes));
-        prefetch<kPasses == 1 && Isa::kFollowsStreams ? 1 : kFetched>(codes + ahead);
+        prefetch<kOnlyHints ? 1 : kFetched>(codes + ahead);
         const uint8_t* scales =
             OneBlockGroups && kInlineScales ? codes - kInlineScales : group + p * apart;
         add_block<Isa, Codec>(scales, codes, row, x, blocks, sums[p]);
