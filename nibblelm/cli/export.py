@@ -1,5 +1,6 @@
 """Quantize a model and write it as one self-contained file."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from pathlib import Path
@@ -16,13 +17,14 @@ EXAMPLES = """\
   nibblelm export smollm2 --backend xnnpack --output-pte-path phone.pte
   nibblelm export smollm2 --output-aoti-package-path smol.pt2
   nibblelm export ./my-model --quantize int8 --output-pte-path my-model.pte
+  nibblelm export hf:OWNER/REPO/model-Q4_0.gguf --output-pte-path model.pte
   nibblelm export --checkpoint-path stories15M.pt --quantize mobile.json --output-pte-path m.pte
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="an alias, a Hugging Face id or a folder")
+    add("model", nargs="?", metavar="MODEL", help="an alias, a Hugging Face id, a folder or a GGUF")
     output = parser.add_mutually_exclusive_group(required=True).add_argument
     output("--output-pte-path", type=Path, metavar="FILE", help="the .pte to write")
     output(
@@ -141,6 +143,8 @@ def run(args: Namespace) -> None:
 
 def prepare_to_export(what: str) -> None:
     require_extra(what, "export", *EXPORTER)
+    # PyTorch reads this as it loads. Without huge pages, a fifth of calibration is page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     with progress_bars() as progress:  # apart from the later bars, since a download comes between
         for _ in progress(1, "Loading PyTorch"):
             import_module("nibblelm.export")

@@ -24,6 +24,7 @@ from nibblelm.models.device import CPU
 from nibblelm.progress import Progress, silent
 from nibblelm.quant.budget import Allocator
 from nibblelm.quant.calibration import Calibrator
+from nibblelm.quant.codecs import INT6
 from nibblelm.quant.plan import Format, for_rotated_model, nearest_recipe, plan_formats
 from nibblelm.quant.recipe import Recipe, parse_recipe
 from nibblelm.quant.rotation import RotatedWeights
@@ -58,7 +59,7 @@ def quantize_model(
     store, kept = WeightStore(spec, folder), frozenset[str]()
     calibration, notes = None, list[str]()
 
-    if trained.kept_by(plan) and (budget.allows(plan) or not recipe.is_bits_limit):
+    if trained.carries_over(plan) and _affords_keeping(plan, trained.kept_by(plan), budget):
         plan = _widen_blindly(plan, trained.kept_by(plan), budget)
         kept = trained.kept_by(plan)
         weights = KeptWeights(checkpoint, plan, backend.scales, backend, kept)
@@ -75,12 +76,19 @@ def quantize_model(
         checkpoint,
         nearest_recipe(recipe, plan, spec) if own_plans else recipe,
         plan,
-        replace(store, unsaved=RoundedWeights(checkpoint, plan, backend.scales)),
+        replace(store, unsaved=KeptWeights(checkpoint, plan, backend.scales, backend, kept)),
         calibration,
         kept,
         is_own_recipe=recipe.is_default if trained.grids else None,
         notes=(*notes, *trained.losses(plan, kept, recipe)),
     )
+
+
+def _affords_keeping(plan: dict[str, Format], kept: frozenset[str], budget: Budget) -> bool:
+    """Keeping rules out calibration, so under --bits the other matrices must get 6 bits or more."""
+    others = (name for name in plan if plan[name].needs_calibration and name not in kept)
+    wide = plan | {name: replace(plan[name], codec=INT6) for name in others}
+    return not budget.recipe.is_bits_limit or budget.allows(wide)
 
 
 def _widen_blindly(
