@@ -86,7 +86,9 @@ class Repository(ModelFiles):
 
     def missing(self, what: str) -> NibbleError:
         at = "" if self._cache.revision == "main" else f" at the revision {self._cache.revision}"
-        return NibbleError(f"{self.name} has no {what} on Hugging Face{at}.")
+        is_for_gguf = "gguf" in self.name.lower() and not self._first_file.endswith(".gguf")
+        remedy = f" Name one of its files, as hf:{self.name}/FILE.gguf." if is_for_gguf else ""
+        return NibbleError(f"{self.name} has no {what} on Hugging Face{at}.{remedy}")
 
     def find_unless_offline(self, filename: str) -> Path | None:
         if self._outage and self.commit and not self._cache.file(self.commit, filename):

@@ -56,6 +56,10 @@ def open_checkpoint(source: ModelSource, *, newest: bool = False) -> Checkpoint:
         return _open_hub_file(source.model, source, newest)
     if Path(source.model).exists():
         return _open_path(Path(source.model), source)
+    if has_gguf_name(source.model):
+        raise NibbleError(
+            f"{source.model} does not exist. For a file on Hugging Face, name hf:OWNER/REPO/FILE."
+        )
     alias = find_alias(source.model)
     if alias in STORIES:
         tokenizer = source.tokenizer_path or download.download_stories_tokenizer(source)

@@ -66,6 +66,14 @@ def test_commands_for_exported_files_say_so(cli, parts, hub):
     assert not hub.requests
 
 
+def test_names_that_lack_something(cli, parts, hub, tmp_path):
+    output = ("--output-pte-path", tmp_path / "tiny.pte")
+    cli("export", "models/absent.gguf", *output).assert_refused("absent.gguf does not exist")
+    assert not hub.requests
+    publish(hub, "owner/tiny-GGUF", parts[0].parent)
+    cli("export", "owner/tiny-GGUF", *output).assert_refused("hf:owner/tiny-GGUF/FILE.gguf")
+
+
 def test_all_parts_are_downloaded_listed_and_removed(cli, parts, hub, exported):
     publish(hub, "owner/repo/q4", parts[0].parent)
     assert cli("download", SECOND).status == 0

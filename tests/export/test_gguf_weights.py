@@ -22,6 +22,7 @@ from nibblelm.progress import silent
 from nibblelm.quant.matrix import as_float
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.verify.divergence import kl_divergence, log_softmax
+from tests.families import make_family_model
 from tests.gguf_files import as_type, convert
 from tests.tiny import WORDS, make_hf_model
 from tests.trained import TOKENS, distance
@@ -111,8 +112,6 @@ def test_a_part_stays_exact_beside_one_that_cannot(model, quantize, other):
 
 
 def test_value_heads_narrower_than_a_block_are_rounded_again(tmp_path, quantize):
-    from tests.families import make_family_model
-
     folder = make_family_model(tmp_path, "qwen3_5_text", linear_value_head_dim=16)
     quantized = quantize(convert(folder).quantize(Type.Q4_0))
     assert quantized.plan.keys() - quantized.kept == {"layers.0.delta_out", "layers.2.delta_out"}
@@ -162,7 +161,7 @@ def test_the_file_computes_with_the_weights_and_reports_its_loss(model, tmp_path
     model.quantize(Type.Q4_1, "ffn_gate", "ffn_up").quantize(Type.Q8_0)
     model.tensors[STORED_DOWN].reshape(-1, 34)[:, 2:6] = 128  # the code -128
     source, path, notes = model.write(tmp_path / "tiny.gguf"), tmp_path / "tiny.pte", []
-    export_model(source, path, warn=notes.append)
+    export_model(source, path, check=False, warn=notes.append)
     expected = decoder_logits(open_checkpoint(ModelSource(source)), torch.tensor([list(TOKENS)]))[0]
     ours = nibblelm.load(path, threads=1).logits(TOKENS)
     assert distance(ours, expected) < 0.08

@@ -1,7 +1,7 @@
 """The start of a GGUF file: its metadata, and where each tensor lies.
 
-The `gguf` package's own reader makes NumPy arrays for every token and merge. That takes many
-seconds and gigabytes for Gemma's vocabulary, and it cannot say that a file is truncated.
+The `gguf` package's own reader makes NumPy arrays for every token and merge. For Gemma 3's
+vocabulary that takes over 10 s and 700 MB, and it cannot say that a file is truncated.
 """
 
 import math
