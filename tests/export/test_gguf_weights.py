@@ -12,9 +12,9 @@ from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
+from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
-from nibblelm.export.size_budget import file_bytes
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.models.decoder import decoder_logits
 from nibblelm.models.families import FAMILIES
@@ -42,11 +42,18 @@ def wide_model(made_once):
 
 
 @pytest.fixture
+def text(tmp_path):
+    (path := tmp_path / "text.txt").write_text(WORDS * 32, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
 def quantize(tmp_path_factory):
     def quantize(model, recipe=None, backend=FUSED, calibrate="auto", **options):
         work, recipe = tmp_path_factory.mktemp("work"), parse_recipe(recipe, **options)
         checkpoint = open_checkpoint(ModelSource(model.write(work / "tiny.gguf")))
-        return quantize_model(checkpoint, recipe, backend, 256, calibrate, 0, work, silent)
+        request = CalibrationRequest(calibrate)
+        return quantize_model(checkpoint, recipe, backend, 256, request, 0, work, silent)
 
     return quantize
 
@@ -140,20 +147,19 @@ def test_xnnpack_has_no_signed_scales_and_takes_int8(model, quantize):
 @pytest.mark.parametrize(
     ("kind", "recipe"), [(Type.F16, None), (Type.Q8_0, "int4"), (Type.Q5_1, "int4")]
 )
-def test_floats_and_narrower_recipes_are_calibrated(model, quantize, tmp_path, kind, recipe):
-    (text := tmp_path / "text.txt").write_text(WORDS * 32, encoding="utf-8")
+def test_floats_and_narrower_recipes_are_calibrated(model, quantize, text, kind, recipe):
     quantized = quantize(model.quantize(kind), recipe, calibrate=text)
     assert quantized.calibration and quantized.plan[DOWN].codec.bits == 4
     assert any("rounded again" in note for note in quantized.notes) == bool(recipe)
 
 
-def test_max_size_narrows_what_is_not_kept(model, quantize):
-    free = quantize(model.quantize(Type.Q5_1, "token_embd").quantize(Type.Q4_0))
-    limited = quantize(
-        model, max_size=file_bytes(free.checkpoint, free.plan, FUSED, 256, 0) / 1e6 - 0.001
-    )
+def test_a_budget_keeps_the_codes_only_if_it_has_room(model, quantize, text):
+    model.quantize(Type.Q5_1, "token_embd").quantize(Type.Q4_0)
+    free, limited = quantize(model), quantize(model, bits=5.1)
     assert limited.plan["embedding"].codec.bits < free.plan["embedding"].codec.bits
-    assert limited.kept == free.kept
+    assert (limited.kept, limited.calibration) == (free.kept, None)
+    tight = quantize(model, calibrate=text, bits=4)
+    assert tight.calibration and not tight.kept
 
 
 @pytest.mark.real_model

@@ -124,6 +124,18 @@ def test_a_quantized_table_stays_tied(trained, quantize):
     assert torch.equal(quantized.weights.embedding().codes, model.model.embed_tokens.weight.qdata)
 
 
+def test_a_quantized_per_layer_table_is_kept(folder_of, quantize, tmp_path):
+    source, name = folder_of("gemma4_text"), "model.embed_tokens_per_layer"
+    scheme = FqnToConfig({name: weight_only(torch.int4)})
+    model = load_model(source, scheme, include_input_output_embeddings=True)
+    quantized, tokens = (
+        quantize(save_model(model, tmp_path / "model", source)),
+        torch.tensor([9, 2]),
+    )
+    expected = model.get_submodule(name).weight.qdata[tokens]
+    assert torch.equal(quantized.weights.layer_rows(tokens).codes, expected)
+
+
 def test_max_size_rounds_only_what_was_left_in_float(trained, quantize):
     folder, _ = trained(A8W4)
     free = quantize(folder)
