@@ -28,6 +28,7 @@ from nibblelm.export.backend import Backend, Warn
 from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.library import LibraryMember
+from nibblelm.export.memory import releasing_memory
 from nibblelm.export.probes import read_probes
 from nibblelm.export.quantize import quantize_model
 from nibblelm.export.size_budget import PROBE_BYTES
@@ -75,7 +76,7 @@ def export_model(
     The arguments are the `export` command's flags. `warn` hears of what will not stop the export.
     A transformers, PEFT or torchao model in memory needs its `tokenizer`, and is left unchanged.
     """
-    output = Path(output)
+    output, progress = Path(output), releasing_memory(progress)
     source = _source_of(model, tokenizer)
     source = source if lora is None else replace(source, lora=Path(lora))
     recipe = parse_recipe(quantize, dtype, max_size, device, bits)

@@ -39,7 +39,7 @@ class Budget:
                 remedy = "round the model's own 8-bit weights again with --quantize int4"
             raise NibbleError(
                 f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
-                f"{math.ceil(self._file_bytes(plan) / 1e4) / 100:,.2f} MB for {name}. "
+                f"{math.ceil(self.file_bytes(plan) / 1e4) / 100:,.2f} MB for {name}. "
                 f"Raise it, or {remedy}."
             )
         if recipe.is_bits_limit:
@@ -52,11 +52,11 @@ class Budget:
 
     def _left_over(self, plan: dict[str, Format]) -> int:
         if self.recipe.max_size_mb is not None:
-            return int(self.recipe.max_size_mb * 1e6) - self._file_bytes(plan)
+            return int(self.recipe.max_size_mb * 1e6) - self.file_bytes(plan)
         bits = (self.recipe.bits_per_weight or 0) * self.checkpoint.spec.parameters
         return int(bits / 8) - self._weight_bytes(plan)
 
-    def _file_bytes(self, plan: dict[str, Format]) -> int:
+    def file_bytes(self, plan: dict[str, Format]) -> int:
         """An upper bound."""
         spec = self.checkpoint.spec
         return (

@@ -12,9 +12,9 @@ from nibblelm.checkpoints.loader import open_checkpoint
 from nibblelm.checkpoints.source import ModelSource
 from nibblelm.errors import NibbleError
 from nibblelm.export import export_model
+from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
-from nibblelm.export.size_budget import file_bytes
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.models.decoder import decoder_logits
 from nibblelm.models.families import FAMILIES
@@ -22,6 +22,7 @@ from nibblelm.progress import silent
 from nibblelm.quant.matrix import as_float
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.verify.divergence import kl_divergence, log_softmax
+from tests.families import make_family_model
 from tests.gguf_files import as_type, convert
 from tests.tiny import WORDS, make_hf_model
 from tests.trained import TOKENS, distance
@@ -41,11 +42,18 @@ def wide_model(made_once):
 
 
 @pytest.fixture
+def text(tmp_path):
+    (path := tmp_path / "text.txt").write_text(WORDS * 32, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
 def quantize(tmp_path_factory):
     def quantize(model, recipe=None, backend=FUSED, calibrate="auto", **options):
         work, recipe = tmp_path_factory.mktemp("work"), parse_recipe(recipe, **options)
         checkpoint = open_checkpoint(ModelSource(model.write(work / "tiny.gguf")))
-        return quantize_model(checkpoint, recipe, backend, 256, calibrate, 0, work, silent)
+        request = CalibrationRequest(calibrate)
+        return quantize_model(checkpoint, recipe, backend, 256, request, 0, work, silent)
 
     return quantize
 
@@ -111,8 +119,6 @@ def test_a_part_stays_exact_beside_one_that_cannot(model, quantize, other):
 
 
 def test_value_heads_narrower_than_a_block_are_rounded_again(tmp_path, quantize):
-    from tests.families import make_family_model
-
     folder = make_family_model(tmp_path, "qwen3_5_text", linear_value_head_dim=16)
     quantized = quantize(convert(folder).quantize(Type.Q4_0))
     assert quantized.plan.keys() - quantized.kept == {"layers.0.delta_out", "layers.2.delta_out"}
@@ -141,20 +147,19 @@ def test_xnnpack_has_no_signed_scales_and_takes_int8(model, quantize):
 @pytest.mark.parametrize(
     ("kind", "recipe"), [(Type.F16, None), (Type.Q8_0, "int4"), (Type.Q5_1, "int4")]
 )
-def test_floats_and_narrower_recipes_are_calibrated(model, quantize, tmp_path, kind, recipe):
-    (text := tmp_path / "text.txt").write_text(WORDS * 32, encoding="utf-8")
+def test_floats_and_narrower_recipes_are_calibrated(model, quantize, text, kind, recipe):
     quantized = quantize(model.quantize(kind), recipe, calibrate=text)
     assert quantized.calibration and quantized.plan[DOWN].codec.bits == 4
     assert any("rounded again" in note for note in quantized.notes) == bool(recipe)
 
 
-def test_max_size_narrows_what_is_not_kept(model, quantize):
-    free = quantize(model.quantize(Type.Q5_1, "token_embd").quantize(Type.Q4_0))
-    limited = quantize(
-        model, max_size=file_bytes(free.checkpoint, free.plan, FUSED, 256, 0) / 1e6 - 0.001
-    )
+def test_a_budget_keeps_the_codes_only_if_it_has_room(model, quantize, text):
+    model.quantize(Type.Q5_1, "token_embd").quantize(Type.Q4_0)
+    free, limited = quantize(model), quantize(model, bits=5.1)
     assert limited.plan["embedding"].codec.bits < free.plan["embedding"].codec.bits
-    assert limited.kept == free.kept
+    assert (limited.kept, limited.calibration) == (free.kept, None)
+    tight = quantize(model, calibrate=text, bits=4)
+    assert tight.calibration and not tight.kept
 
 
 @pytest.mark.real_model
@@ -162,7 +167,7 @@ def test_the_file_computes_with_the_weights_and_reports_its_loss(model, tmp_path
     model.quantize(Type.Q4_1, "ffn_gate", "ffn_up").quantize(Type.Q8_0)
     model.tensors[STORED_DOWN].reshape(-1, 34)[:, 2:6] = 128  # the code -128
     source, path, notes = model.write(tmp_path / "tiny.gguf"), tmp_path / "tiny.pte", []
-    export_model(source, path, warn=notes.append)
+    export_model(source, path, check=False, warn=notes.append)
     expected = decoder_logits(open_checkpoint(ModelSource(source)), torch.tensor([list(TOKENS)]))[0]
     ours = nibblelm.load(path, threads=1).logits(TOKENS)
     assert distance(ours, expected) < 0.08

@@ -15,10 +15,10 @@ from nibblelm.export import export_model
 from nibblelm.export.calibration_text import CalibrationRequest
 from nibblelm.export.fused import FUSED
 from nibblelm.export.quantize import quantize_model
-from nibblelm.export.size_budget import file_bytes
+from nibblelm.export.size_budget import Budget
 from nibblelm.export.xnnpack import XNNPACK
 from nibblelm.progress import silent
-from nibblelm.quant.codecs import FP32, INT4, INT8
+from nibblelm.quant.codecs import FP32, INT4, INT5, INT8
 from nibblelm.quant.plan import Format
 from nibblelm.quant.recipe import parse_recipe
 from nibblelm.store.exports import CachedExport
@@ -124,11 +124,23 @@ def test_a_quantized_table_stays_tied(trained, quantize):
     assert torch.equal(quantized.weights.embedding().codes, model.model.embed_tokens.weight.qdata)
 
 
+def test_a_quantized_per_layer_table_is_kept(folder_of, quantize, tmp_path):
+    source, name = folder_of("gemma4_text"), "model.embed_tokens_per_layer"
+    scheme = FqnToConfig({name: weight_only(torch.int4)})
+    model = load_model(source, scheme, include_input_output_embeddings=True)
+    quantized, tokens = (
+        quantize(save_model(model, tmp_path / "model", source)),
+        torch.tensor([9, 2]),
+    )
+    expected = model.get_submodule(name).weight.qdata[tokens]
+    assert torch.equal(quantized.weights.layer_rows(tokens).codes, expected)
+
+
 def test_max_size_rounds_only_what_was_left_in_float(trained, quantize):
     folder, _ = trained(A8W4)
     free = quantize(folder)
-    size = file_bytes(free.checkpoint, free.plan, FUSED, 256, 0) / 1e6
-    for less, codec in [(-0.001, FP32), (0.001, INT8), (0.08, INT4)]:
+    size = Budget(free.checkpoint, free.recipe, FUSED, 256, 0).file_bytes(free.plan) / 1e6
+    for less, codec in [(-0.001, FP32), (0.001, INT8), (0.08, INT5), (0.083, INT4)]:
         limited = quantize(folder, max_size=size - less)
         assert (limited.plan["embedding"].codec, limited.kept) == (codec, free.kept)
     with pytest.raises(NibbleError, match="this recipe needs"):
