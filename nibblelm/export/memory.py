@@ -1,7 +1,6 @@
 """Keeping an export's resident memory near what it really holds."""
 
 import ctypes
-import gc
 from collections.abc import Iterator
 
 from nibblelm.progress import Progress
@@ -16,7 +15,6 @@ def releasing_memory(progress: Progress) -> Progress:
     trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
 
     def track(steps: int, description: str, /) -> Iterator[int]:
-        gc.collect()  # a traced program holds its weights in cycles
         trim(0)
         for step in progress(steps, description):
             yield step

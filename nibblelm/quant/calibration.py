@@ -93,7 +93,7 @@ class Calibrator:
             return self._round(name, weight, None)
         hessian = Hessian.of(x)
         regularized = hessian.regularized(is_mixed=not self.plan[name].hadamard)
-        if wanted is not None:
+        if wanted is not None and hessian.tokens > weight.shape[1]:  # or it would gain nothing
             weight = _refit(weight, x, wanted, hessian, regularized)
         del hessian
         return self._round(name, weight, regularized)
