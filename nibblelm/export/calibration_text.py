@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ TOKENS_PER_INPUT = 16  # of the widest linear, beyond which more tokens gain lit
 SMALL_MODEL = 500_000_000  # parameters
 QUICK_WORK = 8 * 10**12  # tokens times parameters: about five minutes of one core
 SAMPLING = {"max_new_tokens": None, "temperature": 1, "top_k": 0, "top_p": 0.98, "ignore_eos": True}
-CACHE_MB = 850
+CACHE_MB, BATCH_SEQUENCES = 850, 16
 LEAST_TOKENS = 2048  # fewer leave most directions of a layer's inputs unseen
 MAX_FILE_BYTES = 16 << 20
 
@@ -94,13 +95,14 @@ def sample_tokens(
     jobs = ((prompt, {**SAMPLING, "seed": seed}) for seed, prompt in enumerate(prompts))
     cache_size = min(CACHE_MB, memory_limit() / 5e6)
     model = load(artifact, context=length, cache_size=cache_size, speculate=False)
-    results = model.generate_each(jobs, batch_size=16)
+    results = model.generate_each(jobs, batch_size=BATCH_SEQUENCES)
 
-    sequences = []
-    for index in progress(count, "Sampling calibration text"):
-        if isinstance(result := next(results), NibbleError):
-            raise result
-        sequences.append(prompts[index] + result.token_ids)
+    sequences = list[list[int]]()
+    for _ in progress(-(-count // BATCH_SEQUENCES), "Sampling calibration text"):
+        for result in islice(results, BATCH_SEQUENCES):
+            if isinstance(result, NibbleError):
+                raise result
+            sequences.append(prompts[len(sequences)] + result.token_ids)
     return torch.tensor(sequences)
 
 
