@@ -125,7 +125,7 @@ def _calibrate(
         origin, tokens = "sampled", _sample(checkpoint, count, store.folder, progress)
     else:
         origin, tokens = "file", read_tokens(checkpoint, Path(request.text), count)
-    rotated, sensitivity = RotatedWeights(checkpoint), Sensitivity()
+    rotated, sensitivity = RotatedWeights(checkpoint, tokens), Sensitivity()
     few = tokens[::SENSITIVITY_STRIDE]
     if priced or few.numel() >= LEAST_SENSITIVITY_TOKENS:
         sensitivity = measure_sensitivity(rotated, few, priced, progress, device)

@@ -1,13 +1,14 @@
 """Spending bytes where they lower the KL divergence most."""
 
 import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.models.spec import ModelSpec
@@ -19,9 +20,8 @@ from nibblelm.quant.plan import ANY_FORMAT, Format, Storage
 from nibblelm.quant.recipe import Scheme
 
 TABLES = ("embedding", "head")
-# A vocabulary starts with its commonest tokens, and often ends with its control tokens. So ranges
-# start at this many rows and double, and as many at the end have a range of their own.
-SHORTEST_RANGE = 512
+MOST_RANGES = 16  # of one table
+SHORTEST_RANGE = 256  # rows, so that a range rests on more than a few tokens
 TABLE_BITS = 4
 ROTATED_INT8_GROUP = 256  # rotated weights have no outliers, so they need few scales
 
@@ -31,7 +31,8 @@ class _Part:
     """Rows that get one format."""
 
     name: str
-    rows: slice
+    rows: int
+    loss: float  # as in `Sensitivity.losses`
     choices: list[Format]  # from the narrowest
     costs: list[int]  # in bytes
     chosen: int = 0
@@ -48,18 +49,18 @@ class Allocator:
         storage: Storage = ANY_FORMAT,
         may_narrow: bool = True,
     ) -> None:
-        self._plan, self._shapes, self._parts = plan, spec.matrix_shapes(), list[_Part]()
-        for name in names:
-            height, width = self._shapes[name]
-            least = 0 if may_narrow else plan[name].codec.bits
-            choices = [it for it in _choices(plan, name, spec, storage) if it.codec.bits >= least]
-            has_ranges = name in TABLES and storage.has_ranges
-            for start, stop in pairwise(_range_bounds(height) if has_ranges else (0, height)):
-                costs = [storage.cost(spec, name, it, (stop - start, width)) for it in choices]
-                self._parts.append(_Part(name, slice(start, stop), choices, costs))
+        self._plan, self._spec, self._storage = plan, spec, storage
+        self._choices = {
+            name: [
+                format
+                for format in _choices(plan, name, spec, storage)
+                if may_narrow or format.codec.bits >= plan[name].codec.bits
+            ]
+            for name in names
+        }
 
     def narrowest(self) -> dict[str, Format]:
-        return self._as_plan(self._parts)
+        return {**self._plan, **{name: choices[0] for name, choices in self._choices.items()}}
 
     def spend(self, spare_bytes: int, losses: Mapping[str, Tensor]) -> dict[str, Format]:
         """Widen `narrowest()` a step at a time, where a byte saves the most, while the steps fit.
@@ -67,7 +68,7 @@ class Allocator:
         Calibration text has few control tokens and few scripts, and cannot speak for their rows.
         So where all could have 4 bits, no row of a table has fewer.
         """
-        parts = [replace(part) for part in self._parts]
+        parts = [part for name in self._choices for part in self._parts(name, losses[name])]
 
         def widen(part: _Part, to: int) -> int:
             cost, part.chosen = part.costs[to] - part.costs[part.chosen], to
@@ -87,7 +88,7 @@ class Allocator:
             part = parts[index]
             if (now := part.chosen) + 1 < len(part.choices):
                 before, after = (_noise(it.codec, it.group_size) for it in part.choices[now:][:2])
-                saved = float(losses[part.name][part.rows].sum()) * (before - after)
+                saved = part.loss * (before - after)
                 cost = part.costs[now + 1] - part.costs[now]
                 heapq.heappush(steps, (-saved / max(cost, 1), index, cost))
 
@@ -100,11 +101,19 @@ class Allocator:
                 offer(index)
         return self._as_plan(parts)
 
+    def _parts(self, name: str, losses: Tensor) -> Iterator[_Part]:
+        spec, choices = self._spec, self._choices[name]
+        height, width = spec.matrix_shapes()[name]
+        has_ranges = name in TABLES and self._storage.has_ranges
+        for start, stop in pairwise(_range_bounds(losses) if has_ranges else (0, height)):
+            costs = [self._storage.cost(spec, name, it, (stop - start, width)) for it in choices]
+            yield _Part(name, stop - start, float(losses[start:stop].sum()), choices, costs)
+
     def _as_plan(self, parts: list[_Part]) -> dict[str, Format]:
         plan = dict(self._plan)
         for name, own in groupby(parts, lambda part: part.name):
             runs = groupby(own, lambda part: part.choices[part.chosen])
-            ranges = [(sum(it.rows.stop - it.rows.start for it in run), key) for key, run in runs]
+            ranges = [(sum(it.rows for it in run), key) for key, run in runs]
             _, longest = max(ranges, key=lambda it: it[0])
             plan[name] = replace(longest, ranges=tuple(ranges) if len(ranges) > 1 else ())
         return plan
@@ -125,10 +134,30 @@ def _choices(
     return [*(replace(planned, codec=codec) for codec in usable), widest]
 
 
-def _range_bounds(rows: int) -> list[int]:
-    last = (rows - SHORTEST_RANGE) // BLOCK * BLOCK
-    doubling = (SHORTEST_RANGE << step for step in range(rows.bit_length()))
-    return [0, *(it for it in doubling if it < last), *([last] if last > 0 else []), rows]
+def _range_bounds(losses: Tensor) -> list[int]:
+    """Cuts a table where its rows' losses change, wherever a vocabulary has its common tokens.
+
+    Each bit quarters a loss, so a range needs bits in step with rows · log(its mean loss).
+    """
+    # Below the floor, a range gets the fewest bits whatever its loss.
+    floor = losses.double().mean() / 4 + torch.finfo().tiny
+    totals = functional.pad((losses.double() + floor).cumsum(0), (1, 0))
+
+    def bits(start: Tensor, stop: Tensor) -> Tensor:
+        return (stop - start) * ((totals[stop] - totals[start]) / (stop - start)).log()
+
+    def best_cut(start: Tensor, stop: Tensor) -> tuple[float, int]:
+        cuts = torch.arange(int(start) + SHORTEST_RANGE, int(stop) - SHORTEST_RANGE + 1, BLOCK)
+        gains = bits(start, stop) - bits(start, cuts) - bits(cuts, stop)
+        return float(gains.max()), int(cuts[gains.argmax()])
+
+    bounds = [0, len(losses)]
+    while len(bounds) <= MOST_RANGES:
+        spans = (it for it in pairwise(torch.tensor(bounds)) if it[1] - it[0] >= 2 * SHORTEST_RANGE)
+        if not (cuts := [best_cut(*span) for span in spans]):
+            break
+        bounds = sorted([*bounds, max(cuts)[1]])
+    return bounds
 
 
 @cache

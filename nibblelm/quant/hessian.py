@@ -13,8 +13,9 @@ FIRST_TOKEN_SHARE = 0.1
 # Inputs that no rotation has mixed are mostly quiet, so a sample shows each one's energy far better
 # than how they vary together. Their Hessian's diagonal is raised by this share.
 SHRINKAGE = 0.15
-# As shares of the mean diagonal. The fewer tokens for each input, the more of a Hessian is chance.
-LEAST_DAMPING, DAMPING_PER_INPUT = 0.01, 0.25
+# As shares of the mean diagonal. Other text has other inputs, and the fewer tokens there are for
+# each input, the more of a Hessian is chance.
+LEAST_DAMPING, DAMPING_PER_INPUT = 0.05, 0.25
 GRAM_COLUMNS = 192
 CHUNK_SEQUENCES = 8  # whose temporaries are small enough to be reused
 

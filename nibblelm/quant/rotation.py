@@ -17,9 +17,17 @@ WHITENING_FLOOR = 1e-3  # of the mean eigenvalue; keeps a table of low rank inve
 
 
 class RotatedWeights:
-    """A `Weights[Tensor]` that computes what `weights` does. It rotates each part on request."""
+    """A `Weights[Tensor]` that computes what `weights` does. It rotates each part on request.
 
-    def __init__(self, weights: Weights[Tensor]) -> None:
+    A tied table gets a basis that suits `tokens`, unless it is to have a file's `basis`.
+    """
+
+    def __init__(
+        self,
+        weights: Weights[Tensor],
+        tokens: Tensor | None = None,
+        basis: TableBasis | None = None,
+    ) -> None:
         self._weights = weights
         self.spec = spec = weights.spec
         generator = torch.Generator().manual_seed(0)
@@ -27,9 +35,11 @@ class RotatedWeights:
         widths = (pair.width for block in spec.blocks for pair in block.mixer.inner_rotations())
         self._inner = {size: _random_rotation(size, generator) for size in dict.fromkeys(widths)}
         self._table: Tensor | None = self._stream if spec.can_rotate_stream else None
-        self._basis: TableBasis | None = None
-        if spec.tied:
-            self._whiten_table()
+        self._basis = basis
+        if basis is not None:
+            self._table = (self._into_stream() @ basis.to_stream.double().T.inverse()).float()
+        elif spec.tied:
+            self._whiten_table(torch.arange(spec.vocab_size) if tokens is None else tokens)
 
     def embedding(self) -> Tensor:
         table = self._weights.embedding()
@@ -73,22 +83,28 @@ class RotatedWeights:
         bias = None if linear.bias is None else linear.bias @ self._stream
         return Linear(self._stream.T @ linear.weight, bias)
 
-    def _whiten_table(self) -> None:
+    def _into_stream(self) -> Tensor:
+        return (self._stream if self.spec.can_rotate_stream else torch.eye(self.spec.dim)).double()
+
+    def _whiten_table(self, tokens: Tensor) -> None:
         """Give a tied table's rows equal variance in all directions.
 
         The final gain cannot be folded into a tied table, so it needs a linear of its own anyway.
         That frees its basis, and one direction that all rows share no longer sets their scales.
+        A row's error counts as often as its token occurs, so half of the variance is that of
+        `tokens`. The other half is that of all rows alike, for the sake of other text.
         """
-        gram = torch.zeros(self.spec.dim, self.spec.dim, dtype=torch.float64)
-        for rows in self._weights.embedding().split(TABLE_ROWS):
-            gram += rows.float().T @ rows.float()
+        vocabulary, dim = self.spec.vocab_size, self.spec.dim
+        shares = tokens.flatten().bincount(minlength=vocabulary) / tokens.numel() + 1 / vocabulary
+        gram, table = torch.zeros(dim, dim, dtype=torch.float64), self._weights.embedding()
+        for rows, share in zip(table.split(TABLE_ROWS), shares.split(TABLE_ROWS), strict=True):
+            gram += (rows * share[:, None]).T @ rows.float()
         variances, directions = torch.linalg.eigh(gram)
         spreads = (variances / variances.mean() + WHITENING_FLOOR).sqrt()
         rotation, gain = self._stream.double(), self._weights.head().norm.double()
-        stream = rotation if self.spec.can_rotate_stream else torch.eye(len(gain)).double()
-        table = (directions / spreads) @ directions.T @ rotation
+        stream = self._into_stream()
         inverse = rotation.T @ (directions * spreads) @ directions.T
-        self._table = table.float()
+        self._table = ((directions / spreads) @ directions.T @ rotation).float()
         self._basis = TableBasis(
             to_stream=(inverse @ stream).T.contiguous().half(),
             to_head=((inverse * gain) @ stream).half(),

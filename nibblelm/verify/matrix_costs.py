@@ -58,9 +58,9 @@ class CostEstimator:
                 f"{reference.name} has other matrices than {artifact.path}. --layers needs the "
                 f"model that the file was exported from, {manifest.model}."
             )
-        # A calibrated file's matrices lie in rotated bases, which depend only on the model.
-        is_rotated = manifest.calibration is not None
-        self._weights: Weights[Tensor] = RotatedWeights(checkpoint) if is_rotated else checkpoint
+        self._weights: Weights[Tensor] = checkpoint
+        if manifest.calibration:  # its bases depend only on the model, but for a tied table's
+            self._weights = RotatedWeights(checkpoint, basis=self._stored.table_basis())
 
     def estimate(self, chunks: NDArray[np.int64], progress: Progress = silent) -> MatrixCosts:
         """On the positions that `score_text` scores, in the first of [chunks, size] token ids."""

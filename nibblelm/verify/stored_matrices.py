@@ -1,5 +1,6 @@
 """The matrices of a `fused` .pte, read back one at a time from the calls that use them."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from nibblelm.artifact.archive import damaged
 from nibblelm.artifact.manifest import LAYER_TABLE
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
+from nibblelm.models.weights import TableBasis
 from nibblelm.quant.hadamard import hadamard
-from nibblelm.quant.matrix import Matrix, RangedMatrix
+from nibblelm.quant.matrix import Matrix, RangedMatrix, as_float
 from nibblelm.quant.packing import PackedMatrix, PackedRanges, unpack, unpack_ranges
 
 
@@ -40,8 +42,8 @@ class StoredMatrices:
         self._stored = {matrix.name: matrix for matrix in manifest.matrices}
         layers = [name for name in self._stored if name.startswith("layers.")]
         names, (places, layer_table) = ["embedding", *layers, "head"], _find_places(artifact)
-        if len(places) == len(names) + 2:  # the linears into and out of a tied table's own basis
-            del places[1], places[-2]
+        # The linears into and out of a tied table's own basis.
+        self._basis = (places.pop(1), places.pop(-2)) if len(places) == len(names) + 2 else None
         self._places = dict(zip(names, places, strict=False))
         self._places |= {LAYER_TABLE: layer_table} if layer_table else {}
         sizes = {name: np.prod(place.shape) for name, place in self._places.items()}
@@ -51,23 +53,31 @@ class StoredMatrices:
             raise damaged(self._path, "its program has other matrices than its manifest lists")
 
     def read(self, name: str) -> Matrix:
-        stored, place = self._stored[name], self._places[name]
-        data = np.fromfile(self._path, np.uint8, stored.bytes, offset=place.offset)
-        panels = torch.from_numpy(data).view(place.shape)
-        if place.ranges is not None:
-            ranged = unpack_ranges(PackedRanges(panels, place.ranges), stored.rows, stored.columns)
-            return RangedMatrix(tuple(replace(it, hadamard=place.hadamard) for it in ranged.ranges))
-        packed = PackedMatrix(panels, place.encoding, place.group_size)
-        matrix = unpack(packed, stored.rows, stored.columns, swiglu=place.swiglu)
-        if isinstance(matrix, Tensor):
-            return hadamard(matrix, place.hadamard)
-        return replace(matrix, hadamard=place.hadamard)
+        return self._read(self._places[name], self._stored[name].rows, self._stored[name].columns)
+
+    def table_basis(self) -> TableBasis | None:
+        if self._basis is None:
+            return None
+        dim = self._stored["embedding"].columns
+        return TableBasis(*(as_float(self._read(place, dim, dim)) for place in self._basis))
 
     def layer_rows(self, tokens: Tensor) -> Matrix:
         place = self._places[LAYER_TABLE]
         table = np.memmap(self._path, np.uint8, "r", place.offset, place.shape)
         packed = PackedMatrix(torch.tensor(table[tokens.numpy()]), place.encoding, place.group_size)
         return unpack(packed, len(tokens), self._stored[LAYER_TABLE].columns, panel_rows=1)
+
+    def _read(self, place: _Place, rows: int, columns: int) -> Matrix:
+        data = np.fromfile(self._path, np.uint8, math.prod(place.shape), offset=place.offset)
+        panels = torch.from_numpy(data).view(place.shape)
+        if place.ranges is not None:
+            ranged = unpack_ranges(PackedRanges(panels, place.ranges), rows, columns)
+            return RangedMatrix(tuple(replace(it, hadamard=place.hadamard) for it in ranged.ranges))
+        packed = PackedMatrix(panels, place.encoding, place.group_size)
+        matrix = unpack(packed, rows, columns, swiglu=place.swiglu)
+        if isinstance(matrix, Tensor):
+            return hadamard(matrix, place.hadamard)
+        return replace(matrix, hadamard=place.hadamard)
 
 
 def _find_places(artifact: Artifact) -> tuple[list[_Place], _Place | None]:

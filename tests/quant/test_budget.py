@@ -59,12 +59,12 @@ def test_bytes_go_to_the_greatest_loss_for_each_byte(spec):
     plan, losses = int4_plan(spec), no_losses(spec)
     allocator = Allocator(plan, plan, spec)
     losses["layers.1.out"] += 1 / 64
-    losses["embedding"][700] = 4  # in a range of 8 times the bytes
+    losses["embedding"][3200:3712] = 4 / 512  # in 8 times the bytes
     bit = 64 * 64 // 8
 
     assert allocator.spend(bit - 1, losses) == allocator.narrowest()
     assert allocator.spend(bit, losses)["layers.1.out"].codec.bits == 4
-    assert widths(allocator.spend(9 * bit, losses)["embedding"]) == [(0, 3), (512, 4), (1024, 3)]
+    assert widths(allocator.spend(9 * bit, losses)["embedding"]) == [(0, 3), (3200, 4), (3712, 3)]
     assert {it.codec.bits for it in allocator.spend(10**9, losses).values()} == {8}
 
 

@@ -35,7 +35,7 @@ def test_a_hessian_of_few_tokens_is_trusted_less():
         diagonal = Hessian.of(x).regularized().diagonal()
         return diagonal[-1] / diagonal.mean()
 
-    assert damping(256) > 0.2 and 0.01 < damping(8192) < 0.02
+    assert damping(256) > 0.2 and 0.05 < damping(8192) < 0.06
 
 
 def test_a_first_token_gets_a_fixed_share_however_large_it_is():

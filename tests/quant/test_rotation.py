@@ -20,3 +20,16 @@ def test_rotation_changes_the_weights_but_not_the_logits(tmp_path, tied):
     assert error < (5e-3 if tied else 1e-4)  # a tied table's basis is stored in fp16
     mlps = (weights.block(checkpoint.spec.blocks[1]) for weights in (rotated, checkpoint))
     assert not torch.allclose(*(mlp.linears["down"].weight for mlp in mlps))
+
+
+def test_a_tied_table_is_smallest_where_its_tokens_are_common(tiny_checkpoint):
+    checkpoint = open_checkpoint(ModelSource(str(tiny_checkpoint)))
+
+    def share(weights):  # a row's rounding error grows with its length
+        energy = weights.embedding().square().sum(1)
+        return energy[:8].mean() / energy.mean()
+
+    fitted = RotatedWeights(checkpoint, torch.arange(8))
+    assert share(fitted) < 0.3 * share(RotatedWeights(checkpoint))
+    again = RotatedWeights(checkpoint, basis=fitted.table_basis())
+    assert again.embedding().dist(fitted.embedding()) < 2e-3 * fitted.embedding().norm()
