@@ -26,6 +26,7 @@ from nibblelm.quant.store import WeightStore
 
 # With this many tokens for each input, half of the refit's step fits only the calibration text.
 REFIT_TOKENS_PER_INPUT = 10
+LEAST_REFIT_TOKENS_PER_INPUT = 2  # with fewer, the step is too small to be worth its time
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Calibrator:
             return self._round(name, weight, None)
         hessian = Hessian.of(x)
         regularized = hessian.regularized(is_mixed=not self.plan[name].hadamard)
-        if wanted is not None and hessian.tokens > weight.shape[1]:  # or it would gain nothing
+        if wanted is not None and hessian.tokens > LEAST_REFIT_TOKENS_PER_INPUT * x.shape[-1]:
             weight = _refit(weight, x, wanted, hessian, regularized)
         del hessian
         return self._round(name, weight, regularized)

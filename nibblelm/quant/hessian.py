@@ -83,6 +83,7 @@ def transformed(hessian: Tensor, size: int) -> Tensor:
 
 def factor(hessians: Tensor) -> tuple[Tensor, Tensor]:
     """L and pivots, such that [..., n, n] is Lᵀ·diag(pivots)·L, with L unit lower triangular."""
-    upper = torch.linalg.cholesky(hessians.flip(-2, -1)).flip(-2, -1)
-    roots = upper.diagonal(dim1=-2, dim2=-1).clone()
-    return upper.mT.div_(roots[..., None]).contiguous(), roots.square()
+    # It is symmetric, and transposed it lies as LAPACK wants it, which saves two slow copies.
+    lower = torch.linalg.cholesky(hessians.flip(-2, -1).mT).mT.flip(-2, -1)
+    roots = lower.diagonal(dim1=-2, dim2=-1).clone()
+    return lower.div_(roots[..., None]).contiguous(), roots.square()
