@@ -16,7 +16,7 @@ from nibblelm.progress import Progress
 from nibblelm.quant.codecs import IntegerCodec, ScaleRule
 from nibblelm.quant.gptq import ColumnRounder
 from nibblelm.quant.hadamard import hadamard
-from nibblelm.quant.hessian import CHUNK_SEQUENCES, Hessian, transformed
+from nibblelm.quant.hessian import CHUNK_SEQUENCES, Hessian, damp, transformed
 from nibblelm.quant.kernel_linear import fastest_linear, int8_linear
 from nibblelm.quant.matrix import Matrix, QuantizedMatrix, RangedMatrix
 from nibblelm.quant.plan import Format
@@ -27,6 +27,7 @@ from nibblelm.quant.store import WeightStore
 # With this many tokens for each input, half of the refit's step fits only the calibration text.
 REFIT_TOKENS_PER_INPUT = 10
 LEAST_REFIT_TOKENS_PER_INPUT = 2  # with fewer, the step is too small to be worth its time
+RIDGE = 0.3  # what the refit learns of quiet inputs does not carry over to other text
 
 
 @dataclass(frozen=True)
@@ -138,5 +139,5 @@ def _refit(weight: Tensor, x: Tensor, wanted: Tensor, seen: Hessian, regularized
     """Least squares on all but the first tokens, whose drift is too large to be a guide."""
     wanted[:, 0] = 0
     misses = (x.flatten(0, 1).T @ wanted.flatten(0, 1)).cpu() - seen.later @ weight.T
-    step = torch.cholesky_solve(misses, torch.linalg.cholesky(regularized))
+    step = torch.cholesky_solve(misses, torch.linalg.cholesky(damp(regularized.clone(), RIDGE)))
     return weight + step.T * (seen.tokens / (seen.tokens + REFIT_TOKENS_PER_INPUT * len(misses)))
