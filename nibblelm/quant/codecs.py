@@ -82,7 +82,8 @@ class IntegerCodec:
 
         largest = 1.1 * weight.abs().max() / self.highest
         ladder = rule.storable(largest * 1.05 ** -torch.arange(300))  # down to a millionth of it
-        scales: Tensor = torch.cat([-ladder, ladder] if rule.signed else [ladder]).unique()
+        flips = rule.signed and self.lowest != -self.highest  # which wins the extra level
+        scales: Tensor = torch.cat([-ladder, ladder] if flips else [ladder]).unique()
         return scales
 
     def nearest(self, groups: Tensor, scales: Tensor) -> Tensor:

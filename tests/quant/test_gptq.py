@@ -115,3 +115,12 @@ def test_threads_change_no_bit(monkeypatch):
         monkeypatch.setattr(gptq, "kernel_settings", lambda threads=threads: (threads, ""))
         results.append(own.round(weight, INT4I).dequantize())
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("codec", INTEGER_CODECS.values())
+@pytest.mark.parametrize("group_size", [32, 256, 1024])
+def test_with_nothing_to_feed_back_it_does_about_as_well_as_nearest(codec, group_size):
+    weight = torch.randn(64, 1024)
+    fitted = ColumnRounder(torch.eye(1024), group_size, SIGNED).round(weight, codec).dequantize()
+    nearest = round_matrix(weight, codec, group_size, SIGNED).dequantize()
+    assert fitted.dist(weight) < 1.07 * nearest.dist(weight)
