@@ -52,7 +52,11 @@ def add_arguments(parser: ArgumentParser) -> Action:
     add = parser.add_argument_group("for a MODEL", "As for `nibblelm export`.").add_argument
     add("--quantize", "--quant", metavar="RECIPE", help="default: int4")
     add("--dtype", help="for what stays in float (default: the checkpoint's)")
-    add("--calibrate", metavar="auto|off|FILE", help="default: auto, but off above 500M parameters")
+    add(
+        "--calibrate",
+        metavar="auto|off|FILE",
+        help="default: auto, on fewer tokens above 500M parameters",
+    )
     flags.add_source(parser, "Beside an exported file, no checkpoint is downloaded or opened.")
     return positional
 
@@ -191,7 +195,7 @@ def _exported(args: Namespace) -> Path:
         notify(f"An exported model runs on the CPU. To run on {args.device}, add --eager.")
     source = flags.model_source(args)
     export = CachedExport(source, args.quantize, args.dtype, args.calibrate, args.device)
-    if found := export.find(notify):
+    if found := export.find():
         return found
     prepare_to_export(f"the first use of {names.full_name(export.origin)} exports it, which")
     with progress_bars() as progress:

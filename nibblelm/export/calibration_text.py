@@ -51,6 +51,11 @@ class CalibrationRequest:
         if self.text == "off":
             raise NibbleError("--calibration-tokens cannot go with --calibrate off.")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it asks for nothing that would be missed in an uncalibrated export."""
+        return self.text in ("auto", "off") and self.tokens is None
+
     def shortfall(self, done: Calibration) -> Iterator[str]:
         if self.tokens and done.tokens <= self.tokens - SEQUENCE_TOKENS:
             yield f"{self.text} has text for only {done.tokens:,} of the calibration tokens."

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from torch.nn import Module
 
 from nibblelm.artifact.acceptance import MEMBER, SOUNDNESS_MEMBER
@@ -46,6 +47,7 @@ FLAWED_CHECKPOINT = "The export is faithful, but the checkpoint fails `nibblelm 
 BACKENDS = {backend.name: backend for backend in (FUSED, XNNPACK, AOTI)}
 
 
+@torch.inference_mode(False)  # calibration takes gradients, whatever the caller is doing
 def export_model(
     model: str | os.PathLike[str] | ModelSource | Module,
     output: str | os.PathLike[str],

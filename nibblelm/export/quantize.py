@@ -53,7 +53,7 @@ def quantize_model(
     """
     spec, trained = checkpoint.spec, TrainedGrids.survey(checkpoint, backend, progress)
     budget = Budget(checkpoint, recipe, backend, context, further_bytes)
-    own_plans = trained.own_plans(recipe) if recipe.is_default else []
+    own_plans = _own_plans(trained, budget)
     plans = own_plans or [plan_formats(recipe, spec, checkpoint.dtype, backend.storage)]
     plan = next(filter(budget.allows, plans), plans[-1])
     store, kept = WeightStore(spec, folder), frozenset[str]()
@@ -64,7 +64,7 @@ def quantize_model(
         kept = trained.kept_by(plan)
         weights = KeptWeights(checkpoint, plan, backend.scales, backend, kept)
         store.save_all(weights, progress)
-        notes = [*trained.why_uncalibrated(plan, calibrate.text), *weights.notes()]
+        notes = [*trained.why_uncalibrated(plan, calibrate.is_plain), *weights.notes()]
     elif _calibrates(recipe, plan, calibrate):
         plan, calibration = _calibrate(plan, budget, calibrate, store, progress, device)
         notes = [*calibrate.shortfall(calibration)]
@@ -82,6 +82,16 @@ def quantize_model(
         is_own_recipe=recipe.is_default if trained.grids else None,
         notes=(*notes, *trained.losses(plan, kept, recipe)),
     )
+
+
+def _own_plans(trained: TrainedGrids, budget: Budget) -> list[dict[str, Format]]:
+    """Those that follow a quantized checkpoint, unless the user has asked for other schemes."""
+    recipe = budget.recipe
+    if recipe.is_default:
+        return trained.own_plans(recipe)
+    if recipe.bits_per_weight and recipe.schemes == parse_recipe("int4").schemes:
+        return list(filter(budget.allows, trained.own_plans(recipe)[:1]))
+    return []
 
 
 def _affords_keeping(plan: dict[str, Format], kept: frozenset[str], budget: Budget) -> bool:
@@ -141,7 +151,7 @@ def _calibrates(recipe: Recipe, plan: dict[str, Format], request: CalibrationReq
             "--bits, --max-size and the quality preset measure which layers are sensitive, "
             "so they cannot go with --calibrate off."
         )
-    if not would_gain and (request.text not in ("auto", "off") or request.tokens):
+    if not would_gain and not request.is_plain:
         raise NibbleError(
             "Calibration serves weights of under 8 bits, and this recipe has none. "
             f"Drop {'--calibration-tokens' if request.tokens else '--calibrate'}."

@@ -37,6 +37,8 @@ class Budget:
             remedy = "choose larger groups or a smaller model"
             if recipe.is_default and any(it.codec == INT8 for it in plan.values()):
                 remedy = "round the model's own 8-bit weights again with --quantize int4"
+            elif self.checkpoint.is_quantized:
+                remedy = "let --bits round the model's own quantized weights again"
             raise NibbleError(
                 f"--max-size is {recipe.max_size_mb:g} MB, but this recipe needs "
                 f"{math.ceil(self.file_bytes(plan) / 1e4) / 100:,.2f} MB for {name}. "

@@ -86,16 +86,20 @@ class TrainedGrids:
         plans = [plan_formats(it, spec, self.checkpoint.dtype, storage) for it in recipes]
         return [plan | (self._near_formats if plan is plans[0] else {}) | own for plan in plans]
 
-    def why_uncalibrated(self, plan: Mapping[str, Format], calibrate: object) -> Iterator[str]:
-        """A note, unless the checkpoint says that it is quantized and all goes as it says."""
+    def why_uncalibrated(self, plan: Mapping[str, Format], is_plain: bool) -> Iterator[str]:
+        """A note, unless the checkpoint says that it is quantized and all goes as it says.
+
+        `is_plain` is false if the user has chosen a text or a number of tokens to calibrate on.
+        """
         kept = self.kept_by(plan)
         carried = kept | self._widened(plan, kept)
         rounded = [name for name in plan if plan[name].group_size and name not in carried]
-        if self.checkpoint.is_quantized and not rounded and calibrate in ("auto", "off"):
+        if self.checkpoint.is_quantized and not rounded and is_plain:
             return
         note = (
             f"{self.checkpoint.name} has {count(carried)} already on a quantization grid. Export "
-            "kept those weights, and skipped rotation and calibration, which would move them."
+            f"kept {'those weights' if kept == carried else 'close to those weights'}, and skipped "
+            "rotation and calibration, which would move them."
         )
         if rounded:
             codecs = " or ".join(sorted({plan[name].codec.name for name in rounded}))
@@ -110,8 +114,9 @@ class TrainedGrids:
         lost = [name for name in self.grids if name not in kept and name not in widened]
         if rounded := [name for name in lost if plan[name].group_size]:
             grid = self.grids[rounded[0]]
-            remedy = "" if recipe.is_default else " Without --quantize, export keeps what it can."
-            if grid and grid.bits > plan[rounded[0]].codec.bits:
+            flag = "--bits" if recipe.is_bits_limit else "--quantize"
+            remedy = "" if recipe.is_default else f" Without {flag}, export keeps what it can."
+            if grid and grid.bits > plan[rounded[0]].codec.bits and not recipe.is_bits_limit:
                 remedy = " `--quantize int8` has room for 8-bit weights."
             yield (
                 f"{self._describe(rounded)} The formats chosen for them cannot hold that, so they "

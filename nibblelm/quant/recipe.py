@@ -72,10 +72,12 @@ class Recipe:
         return self.bits_per_weight is not None or self.max_size_mb is not None
 
     @property
+    def schemes(self) -> tuple[Scheme | None, ...]:
+        return self.embedding, self.layers, self.head
+
+    @property
     def needs_calibration(self) -> bool:
-        return any(
-            it and it.codec.needs_calibration for it in (self.embedding, self.layers, self.head)
-        )
+        return any(it and it.codec.needs_calibration for it in self.schemes)
 
     def as_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if not key.startswith("is_")}

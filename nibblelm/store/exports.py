@@ -55,7 +55,7 @@ class CachedExport:
     def origin(self) -> OnHub | Path:
         return locate_model(self.source)
 
-    def find(self, notify: Notify) -> Path | None:
+    def find(self) -> Path | None:
         """The export of these weights with this recipe, if it has been made."""
         for calibrate in [self.calibrate] if self.calibrate else ["auto", None]:
             if artifact := self._open(calibrate):
@@ -69,7 +69,7 @@ class CachedExport:
 
         with _exclusive(notify) as work:
             checkpoint = open_checkpoint(self.source)
-            if found := self.find(notify):
+            if found := self.find():
                 return found
             tokens = self._fewer_tokens(checkpoint)
             calibrate = None if tokens else self.calibrate or "auto"
@@ -78,13 +78,8 @@ class CachedExport:
             settings = self._settings(calibrate)
             path = _folder(name) / f"{settings}-{self._inputs(calibrate)}.pte"
             notify(f"Exporting {name} into {cache_folder()}. Later runs will start from there.")
-            if tokens:
-                notify(
-                    f"To keep the wait short, it is calibrated on only {tokens:,} tokens. "
-                    "`--calibrate auto` takes longer once, and stays closer to the float model."
-                )
             draft = work / "model.pte"
-            export_model(
+            manifest = export_model(
                 self.source,
                 draft,
                 quantize=self.quantize,
@@ -95,6 +90,11 @@ class CachedExport:
                 progress=progress,
                 warn=notify,
             )
+            if tokens and manifest.calibration:
+                notify(
+                    f"To keep the wait short, it was calibrated on only {tokens:,} tokens. "
+                    "`--calibrate auto` takes longer once, and stays closer to the float model."
+                )
             with replacing(path.parent / "name") as label:
                 label.write_bytes(os.fsencode(name))
             for stale in exports_of(name, f"{settings}-*"):

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nibblelm.artifact.manifest import LAYER_TABLE
+from nibblelm.artifact.manifest import LAYER_TABLE, StoredMatrix, ranges_in
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
 from nibblelm.models.backward import Trace, logit_gradient
@@ -69,7 +69,7 @@ class CostEstimator:
         scored = len(tokens) * (size - 1 - first_scored(size))
         totals = self._total_costs(tokens, first_scored(size), progress)
         costs = [
-            MatrixCost(it.name, it.encoding, it.group_size, it.bytes, totals[it.name] / scored)
+            MatrixCost(it.name, _encodings(it), it.group_size, it.bytes, totals[it.name] / scored)
             for it in self._manifest.matrices
         ]
         costs.sort(key=lambda cost: cost.estimated_kl, reverse=True)
@@ -113,6 +113,10 @@ class CostEstimator:
             gradients.append(by_logit @ table)
         (gradient,) = torch.autograd.grad(inputs, stream, torch.stack(gradients))
         return cost, gradient
+
+
+def _encodings(matrix: StoredMatrix) -> str:
+    return "+".join(sorted({it.encoding for it in ranges_in(matrix)}))
 
 
 def _product(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:

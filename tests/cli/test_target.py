@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import scan_cache_dir
@@ -47,6 +48,7 @@ def exported(monkeypatch, tiny_artifact):
     def export_model(source, output, *, calibrate, calibration_tokens, **options):
         calls.append(calibration_tokens or calibrate)
         shutil.copy(tiny_artifact, output)
+        return SimpleNamespace(calibration=calibration_tokens)
 
     monkeypatch.setattr(nibblelm.export, "export_model", export_model)
     return calls

@@ -213,7 +213,10 @@ def test_more_bits_are_spent_and_come_closer_to_float(wider, tmp_path):
 
 @pytest.mark.real_model
 def test_a_file_of_mixed_widths_says_where_its_bits_went(export, wider):
-    path = export(wider, bits=5, calibrate=wider / "text.txt", calibration_tokens=1024, check=True)
+    with torch.inference_mode():  # which must not keep calibration from its gradients
+        path = export(
+            wider, bits=5, calibrate=wider / "text.txt", calibration_tokens=1024, check=True
+        )
     manifest = Artifact.open(path).manifest
     table, rows = manifest.matrices[0], list(width_rows(manifest))
 

@@ -94,6 +94,17 @@ def test_any_codes_and_scales_are_exact(model, quantize, kind, bits):
     assert quantized.plan[DOWN].codec.bits == bits
 
 
+@pytest.mark.parametrize("options", [{"bits": 5.5}, {"bits": 8}, {"recipe": "quality"}])
+def test_a_budget_that_holds_the_file_keeps_it(model, quantize, options):
+    assert_exact(quantize(model.quantize(Type.Q5_0), **options))
+
+
+def test_a_budget_that_is_too_small_rounds_again_and_says_so(model, quantize, text):
+    quantized = quantize(model.quantize(Type.Q5_0), bits=4.5, calibrate=text)
+    assert quantized.calibration and not quantized.kept
+    assert "Without --bits, export keeps what it can." in quantized.notes[0]
+
+
 def test_a_damaged_scale_is_named(model, quantize):
     model.quantize(Type.Q4_0).tensors[STORED_DOWN].view(np.float16)[3, 0] = np.nan
     with pytest.raises(NibbleError, match=f"{STORED_DOWN} of .* holds NaN"):

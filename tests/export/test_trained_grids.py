@@ -170,6 +170,6 @@ def test_first_use_tells_no_recipe_from_int4(trained, monkeypatch):
     monkeypatch.setattr("nibblelm.export.calibration_text.quick_tokens", lambda spec: 256)
     source, notes = ModelSource(trained(A8W4)[0]), []
     path = CachedExport(source).make(notes.append, silent)
-    assert CachedExport(source).find(notes.append) == path
+    assert CachedExport(source).find() == path
     assert not any("calibrated on" in note for note in notes)
-    assert CachedExport(source, "int4", calibrate="auto").find(notes.append) is None
+    assert CachedExport(source, "int4", calibrate="auto").find() is None
