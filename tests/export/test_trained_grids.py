@@ -92,7 +92,8 @@ def test_codes_are_kept_by_default(trained, quantize, backend, dtype, floats):
 def test_a_recipe_keeps_what_it_can_hold(trained, quantize, floats, recipe, codec):
     folder, model = trained(weight_only(torch.int4), floats)
     quantized = quantize(folder, recipe)
-    assert quantized.plan[DOWN] == Format(codec, 32)
+    is_own = recipe == "quality" and floats  # the model's own scheme fits that budget
+    assert quantized.plan[DOWN] == Format(codec, 160 if is_own else 32)
     assert torch.equal(down_of(quantized).codes, torchao_down(model).qdata)
     assert distance(down_of(quantized).dequantize(), torchao_down(model).dequantize()) < 2**-11
 

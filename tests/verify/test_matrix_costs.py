@@ -70,7 +70,8 @@ def test_estimates_match_the_kl_of_one_matrix_at_a_time(exported):
     artifact, weights = Artifact.open(path), FloatReference(ModelSource(str(folder))).checkpoint
     tokens, stored = torch.tensor(CHUNKS[:, :-1]), StoredMatrices(artifact)
     expected = log_softmax(decoder_logits(weights, tokens)[:, 32:].numpy())
-    weights = RotatedWeights(weights) if artifact.manifest.calibration else weights
+    if artifact.manifest.calibration:
+        weights = RotatedWeights(weights, basis=stored.table_basis())
 
     def kl(logits):
         return kl_divergence(expected, log_softmax(np.asarray(logits)[:, 32:])).mean()
