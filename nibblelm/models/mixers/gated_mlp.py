@@ -26,9 +26,13 @@ class GatedMLP(Mixer):
         }
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
-        gate, up = inputs.linear("gate_up", x).chunk(2, dim=-1)
+        return inputs.linear("down", self._gated(inputs.linear("gate_up", x)))
+
+    def _gated(self, gate_up: Tensor) -> Tensor:
+        """Apart from `forward`, so that its large temporaries are gone when `down` is fitted."""
+        gate, up = gate_up.chunk(2, dim=-1)
         gate = functional.gelu(gate, approximate="tanh") if self.gelu else functional.silu(gate)
-        return inputs.linear("down", gate * up)
+        return gate.mul_(up)
 
     @classmethod
     def describe(cls, layers: Mapping[int, Self]) -> dict[str, Any]:
