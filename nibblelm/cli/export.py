@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 
 from nibblelm.cli import flags
-from nibblelm.cli.output import notify, progress_bars, table
+from nibblelm.cli.output import EXPORT_LOG_SECONDS, notify, progress_bars, table
 from nibblelm.extras import EXPORTER, require_extra
 
 USAGE = "MODEL (--output-pte-path FILE | --output-aoti-package-path FILE) [options]"
@@ -110,7 +110,7 @@ def run(args: Namespace) -> None:
     from nibblelm.export.pipeline import FLAWED_CHECKPOINT
 
     cautions: list[str] = []
-    with progress_bars() as progress:
+    with progress_bars(EXPORT_LOG_SECONDS) as progress:
         manifest = export_model(
             source,
             output,

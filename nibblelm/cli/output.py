@@ -1,6 +1,7 @@
 """The forms that output takes. All text is printed here, so none can take over a terminal."""
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import TextIO
 
 from nibblelm.progress import Progress
 
-LOG_SECONDS = 30  # between the lines of one bar
+EXPORT_LOG_SECONDS = 30  # so that a log of a long export shows the time left
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ON_TERMINAL = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
@@ -47,8 +48,8 @@ def print_json(value: object) -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
-    """A bar on stderr for each stage of the work. A log gets it now and then, and as it ends."""
+def progress_bars(log_seconds: float = math.inf) -> Iterator[Progress]:
+    """A bar on stderr for each stage of the work. A log gets it so often, and as it ends."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -75,7 +76,7 @@ def progress_bars() -> Iterator[Progress]:
         task = display.add_task(description, total=steps)
         display.advance(task, 0)  # so that the first step already gives an estimate
         for step in range(steps):
-            if is_log and time.monotonic() - logged > LOG_SECONDS:
+            if is_log and time.monotonic() - logged > log_seconds:
                 logged = log(task)
             yield step
             display.advance(task)

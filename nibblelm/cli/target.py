@@ -13,7 +13,7 @@ import nibblelm
 from nibblelm.checkpoints.source import HUB_PREFIX, ModelSource
 from nibblelm.cli import flags
 from nibblelm.cli.export import prepare_to_export
-from nibblelm.cli.output import notify, progress_bars
+from nibblelm.cli.output import EXPORT_LOG_SECONDS, notify, progress_bars
 from nibblelm.errors import NibbleError
 from nibblelm.extras import import_extra
 from nibblelm.store import names
@@ -198,5 +198,5 @@ def _exported(args: Namespace) -> Path:
     if found := export.find():
         return found
     prepare_to_export(f"the first use of {names.full_name(export.origin)} exports it, which")
-    with progress_bars() as progress:
+    with progress_bars(EXPORT_LOG_SECONDS) as progress:
         return export.make(notify, progress)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import nibblelm.cli
-from nibblelm.cli.output import table
+from nibblelm.cli.output import progress_bars, table
 
 RETITLE = "a\x1b]0;title\x07\x9b2J\rb"
 
@@ -43,3 +43,10 @@ def test_no_command_prints_by_itself():
     assert [
         path.name for path in modules if re.search(r"(?<![.\w])print\(", path.read_text())
     ] == []
+
+
+@pytest.mark.parametrize(("options", "lines"), [({}, 1), ({"log_seconds": 0}, 4)])
+def test_a_log_can_show_the_time_left_before_a_stage_ends(capsys, options, lines):
+    with progress_bars(**options) as progress:
+        assert list(progress(3, "Working")) == [0, 1, 2]
+    assert capsys.readouterr().err.count("left:") == lines
