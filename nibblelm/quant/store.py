@@ -44,11 +44,18 @@ class WeightStore:
         assert self.unsaved is not None
         return self.unsaved.layer_rows(tokens)
 
-    def block(self, block: Block[Mixer]) -> Any:
-        return self._load(block)
+    def block(self, block: Block[Mixer]) -> BlockWeights[Matrix]:
+        """A program keeps gains and biases. They are copied, or each would keep its file mapped."""
+        own = self._load(block)
+        linears = {
+            name: Linear(it.weight, None if it.bias is None else it.bias.clone())
+            for name, it in own.linears.items()
+        }
+        return BlockWeights(linears, {name: it.clone() for name, it in own.floats.items()})
 
-    def head(self) -> Any:
-        return self._load("head")
+    def head(self) -> Head[Matrix]:
+        head = self._load("head")
+        return Head(head.norm.clone(), head.weight)
 
     def table_basis(self) -> Any:
         return self._load("table_basis")

@@ -73,7 +73,7 @@ def write_checkpoint(folder):
 
 
 @pytest.mark.slow
-def test_llama_1b_exports_within_4_gb_and_runs(tmp_path):
+def test_llama_1b_exports_within_2_5_gib_and_runs(tmp_path):
     folder, path = write_checkpoint(tmp_path / "model"), tmp_path / "model.pte"
     arguments = ["export", folder, "--calibrate", "off", "--output-pte-path", path]
     with subprocess.Popen([sys.executable, "-m", "nibblelm", *arguments]) as process:
@@ -81,7 +81,7 @@ def test_llama_1b_exports_within_4_gb_and_runs(tmp_path):
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"The export's resident memory peaked at {peak / 1e9:.2f} GB.")
     assert status == 0
-    assert peak < 4e9
+    assert peak < 2.5 * 2**30
 
     done = nibblelm.load(path).generate("Once upon a time", max_new_tokens=8, ignore_eos=True)
     assert len(done.token_ids) == 8
