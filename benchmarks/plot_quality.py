@@ -6,6 +6,7 @@ It needs matplotlib: pip install --group benchmarks
 """
 
 import argparse
+import math
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -19,15 +20,24 @@ from benchmarks.records import read_records
 MARKERS = {"nibblelm": "o", "llama.cpp": "s"}
 
 
+def overlap(one: Result, other: Result) -> bool:
+    """Whether their labels would, and so should be one."""
+    is_level = math.isclose(one.kl, other.kl, rel_tol=0.15)
+    return is_level and math.isclose(one.bytes, other.bytes, rel_tol=0.02)
+
+
 def draw_panel(axes: Axes, results: list[Result]) -> None:
     sizes = [result.bytes / 1e6 for result in results]
-    middle = (min(sizes) + max(sizes)) / 2
+    edge = max(sizes) - (max(sizes) - min(sizes)) / 4
     for result, size in zip(results, sizes, strict=True):
         style = {"color": COLORS[result.engine], "marker": MARKERS[result.engine]}
         axes.plot(size, result.kl, linestyle="", label=result.engine, **style)
-        is_left = size <= middle  # labels point inwards, so that they stay in the panel
+        close = [it for it in results if overlap(it, result)]
+        if result is not close[-1]:
+            continue
+        is_left = size <= edge  # labels point inwards, so that they stay in the panel
         axes.annotate(
-            result.label,
+            " / ".join(it.label for it in close),
             (size, result.kl),
             xytext=(7 if is_left else -7, 0),
             textcoords="offset points",
@@ -49,7 +59,7 @@ def draw(results: list[Result]) -> Figure:
     models: dict[str, list[Result]] = {}
     for result in sorted(results, key=lambda result: result.bytes):
         models.setdefault(result.model, []).append(result)
-    figure = Figure(figsize=(3.6 * len(models), 3.9), layout="constrained")
+    figure = Figure(figsize=(4.2 * len(models), 3.9), layout="constrained")
     [panels] = figure.subplots(1, len(models), sharey=True, squeeze=False)
     for axes, own in zip(panels, models.values(), strict=True):
         draw_panel(axes, own)
