@@ -69,7 +69,7 @@ def quantize_model(
         plan, calibration = _calibrate(plan, budget, calibrate, store, progress, device)
         notes = [*calibrate.shortfall(calibration)]
     else:
-        budget.spare_bytes(plan)
+        budget.spare_bytes(plan)  # refuses a plan that is over the limit
         store.save_all(RoundedWeights(checkpoint, plan, backend.scales), progress)
 
     return QuantizedModel(

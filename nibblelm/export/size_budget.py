@@ -3,6 +3,7 @@
 import math
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 
 from nibblelm.checkpoints.checkpoint import Checkpoint
 from nibblelm.errors import NibbleError
@@ -60,10 +61,13 @@ class Budget:
 
     def file_bytes(self, plan: dict[str, Format]) -> int:
         """An upper bound."""
+        return self._weight_bytes(plan) + self._other_bytes
+
+    @cached_property
+    def _other_bytes(self) -> int:
         spec = self.checkpoint.spec
         return (
-            self._weight_bytes(plan)
-            + self.backend.overhead_bytes(spec, self.context)
+            self.backend.overhead_bytes(spec, self.context)
             + 4 * _gains_and_biases(spec)
             + (2 * Format(FP16).stored_bytes(spec.dim, spec.dim) if spec.tied else 0)
             + len(zlib.compress(self.checkpoint.tokenizer_file))

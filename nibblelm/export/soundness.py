@@ -49,7 +49,7 @@ def _converse(checkpoint: Checkpoint, draft: Path, turns: Turns) -> Conversing:
             return "sound"
     except NibbleError:  # the check will say what is wrong with the file
         return "unknown"
-    weights = sum(rows * columns for rows, columns in checkpoint.spec.matrix_shapes().values())
+    weights = checkpoint.spec.parameters
     if 4 * weights > memory_limit() / 2:
         return "unknown"
     model = eager_model(checkpoint, threads=torch.get_num_threads(), context=context)
