@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from nibblelm.options import Options
-from nibblelm.text.constraints.json_schema import checked_schema
+from nibblelm.text.constraints.schema.narrowing import prepared_schema
 
 MAX_GRAMMAR_CHARACTERS = 100_000
 # Given a free choice of spaces, a small model may write nothing else.
@@ -43,7 +43,7 @@ def spaced_grammar(option: str, source: str) -> str:
     elif option == "grammar":
         reply = {"lark_grammar": "".join(_checked_lark(source))}
     else:
-        schema = checked_schema(json.loads(source))
+        schema = prepared_schema(json.loads(source))
         layout = {**JSON_LAYOUT, **schema.get("x-guidance", {})}
         reply = {"json_schema": schema | {"x-guidance": layout}}
     parts = [{"lark_grammar": _SPACE_THEN_REPLY}, {"name": "reply", **reply}]
@@ -60,6 +60,6 @@ def _checked_lark(source: str) -> Iterator[str]:
             text = re.sub(r"\\.", lambda escape: regex_to_lark(escape[0], _ASCII_CLASSES), text)
         elif lexeme["json"]:
             schema, done = json.JSONDecoder().raw_decode(source, done)
-            text += json.dumps(checked_schema(schema))
+            text += json.dumps(prepared_schema(schema))
         yield text
     yield source[done:]

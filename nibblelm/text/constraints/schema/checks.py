@@ -4,34 +4,13 @@ The standard ignores keywords that it does not know, so a wrapper or a typo mean
 """
 
 import difflib
-from collections.abc import Iterator
 from typing import Any
 
-# Keywords by what they hold: a schema or a list of them, a map of names to schemas, or a value.
-_WITH_SCHEMAS = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contains", "propertyNames"),
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
-    *("additionalProperties", "unevaluatedProperties"),
-}
-_WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas"}
-_WITH_VALUES = {
-    *("type", "const", "enum", "$ref", "$dynamicRef", "$recursiveRef"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "pattern", "format"),
-    *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-    *("required", "minProperties", "maxProperties", "dependencies", "dependentRequired"),
-}
-_CONSTRAINING = _WITH_SCHEMAS | _WITH_NAMED_SCHEMAS | _WITH_VALUES
-_DEFINITIONS = {"$defs", "definitions"}
-_ANNOTATIONS = {
-    *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$comment", "title", "description"),
-    *("default", "examples", "deprecated", "readOnly", "writeOnly"),
-    *("contentEncoding", "contentMediaType", "contentSchema"),
-    *("example", "nullable", "discriminator", "externalDocs", "xml"),  # OpenAPI's
-}
-_KNOWN = _CONSTRAINING | _DEFINITIONS | _ANNOTATIONS
+from nibblelm.text.constraints.schema.keywords import ANNOTATIONS, CONSTRAINING, DEFINITIONS, parts
+
+_KNOWN = CONSTRAINING | DEFINITIONS | ANNOTATIONS
 # Too many ordinary words resemble the others: "note", "when", "constraints".
-_BY_LOWER_CASE = {it.lower(): it for it in _CONSTRAINING - {"not", "if", "then", "contains"}}
+_BY_LOWER_CASE = {it.lower(): it for it in CONSTRAINING - {"not", "if", "then", "contains"}}
 
 # Where the requests of OpenAI, Anthropic and MCP keep a schema, or the next wrapper around it.
 _WRAPPER_KEYS = (
@@ -58,23 +37,23 @@ def checked_schema(given: dict[str, Any]) -> dict[str, Any]:
                 )
         # An inner part may be free and still have a title. A definition may be a group of them.
         idle = list(part) if part is schema else [] if is_definition else unknown
-        if idle and not _CONSTRAINING & part.keys():
+        if idle and not CONSTRAINING & part.keys():
             raise ValueError(
                 f"the object with the key {idle[0][:80]!r} has no keyword that constrains a value, "
                 "such as 'type' or 'properties'. Add one, or write {} to allow any JSON."
             )
-        if part.get("type") == "object" and _CONSTRAINING & part.keys() == {"type"}:
+        if part.get("type") == "object" and CONSTRAINING & part.keys() == {"type"}:
             for key in unknown:
-                if isinstance(part[key], dict) and _CONSTRAINING & part[key].keys():
+                if isinstance(part[key], dict) and CONSTRAINING & part[key].keys():
                     raise ValueError(f"the schema under {key[:80]!r} belongs in 'properties'.")
-        pending += _parts(part)
+        pending += parts(part)
     return schema | layout
 
 
 def _unwrapped(schema: dict[str, Any]) -> dict[str, Any]:
     while True:
         keys = schema.keys() - {"type"} if schema.get("type") in _WRAPPER_TYPES else schema.keys()
-        if keys & _CONSTRAINING:
+        if keys & CONSTRAINING:
             return schema
         inner = [schema[key] for key in _WRAPPER_KEYS if isinstance(schema.get(key), dict)]
         if len(inner) != 1:
@@ -87,15 +66,3 @@ def _resembled_keyword(key: str) -> str | None:
     transposed = [keyword for keyword in _BY_LOWER_CASE if sorted(keyword) == sorted(key)]
     matches = transposed or difflib.get_close_matches(key, _BY_LOWER_CASE, n=1, cutoff=0.82)
     return _BY_LOWER_CASE[matches[0]] if matches else None
-
-
-def _parts(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], bool]]:
-    """The schemas directly inside one, each with whether it is a definition."""
-    for key, value in schema.items():
-        if key in _WITH_SCHEMAS:
-            parts = value if isinstance(value, list) else [value]
-        elif key in _WITH_NAMED_SCHEMAS | _DEFINITIONS and isinstance(value, dict):
-            parts = list(value.values())
-        else:
-            continue
-        yield from ((part, key in _DEFINITIONS) for part in parts if isinstance(part, dict))

@@ -1,0 +1,189 @@
+"""Rewriting a schema with only the keywords that llguidance enforces.
+
+Each keyword that it lacks gives way to a *rule*: a schema that the value must match as well, and
+that implies the keyword. So a rewrite may allow fewer values than the original, but never others.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from nibblelm.text.constraints.schema.checks import checked_schema
+from nibblelm.text.constraints.schema.containers import key_rule, set_rule
+from nibblelm.text.constraints.schema.document import Document
+from nibblelm.text.constraints.schema.exclusion import are_apart, opposite
+from nibblelm.text.constraints.schema.formats import format_rule
+from nibblelm.text.constraints.schema.keywords import BOUNDS, OutOfReachError, Schema
+from nibblelm.text.constraints.schema.patterns import plain_patterns
+
+Tags = frozenset[str]  # the properties that tell a union's branches apart, and so must be written
+
+_COPIED = {
+    *("type", "const", "enum", "multipleOf", "minLength", "maxLength", "minItems", "maxItems"),
+    *("required", "minProperties", "maxProperties"),
+}
+_REFUSED = {"$dynamicRef", "$recursiveRef", "maxContains"}
+_REFUSED_UNLESS_TRUE = {"unevaluatedItems", "unevaluatedProperties"}
+_LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
+_MAX_OPEN_REFERENCES = 30  # a longer chain waits its turn, since Python's stack is short
+
+
+def prepared_schema(given: dict[str, Any], is_watched: bool = False) -> dict[str, Any]:
+    """The schema to give llguidance. Raises ValueError, with the place, if there is none.
+
+    `is_watched` says that `repeats.py` will watch the reply, so that sets need no narrowing.
+    """
+    schema = checked_schema(given)
+    layout = {"x-guidance": schema["x-guidance"]} if "x-guidance" in schema else {}
+    return _Narrower(schema, is_watched and not layout).whole() | layout
+
+
+class _Narrower:
+    def __init__(self, root: dict[str, Any], is_watched: bool) -> None:
+        self._root, self._document, self._is_watched = root, Document(root), is_watched
+        self._names: dict[tuple[int, Tags], str] = {}
+        self._definitions: dict[str, Schema] = {}
+        self._failures: dict[str, OutOfReachError] = {}
+        self._waiting: list[tuple[str, Schema, Tags]] = []
+        self._open_references = 0
+
+    def whole(self) -> dict[str, Any]:
+        root = self._narrow(self._root)
+        while self._waiting:
+            self._define(*self._waiting.pop())
+        assert isinstance(root, dict)
+        return root | ({"$defs": self._definitions} if self._definitions else {})
+
+    def _narrow(self, schema: Schema, tags: Tags = frozenset()) -> Schema:
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise ValueError(f"{str(schema)[:80]!r} stands where a schema should.")
+        self._document.spend(1 + len(schema.get("enum", [])) // 50)
+        try:
+            narrowed = dict(self._kept_keywords(schema, tags))
+            rules = [rule for rule in self._rules(schema, tags) if rule not in (True, {})]
+        except OutOfReachError as error:
+            raise OutOfReachError(
+                error.cause, error.place or self._document.place(schema)
+            ) from None
+        if missing := tags & schema.get("properties", {}).keys() - {*schema.get("required", [])}:
+            narrowed["required"] = [*schema.get("required", []), *sorted(missing)]
+        if schema.get("patternProperties") and "properties" not in schema:
+            # This is how pydantic writes a dict whose keys must all match.
+            is_whole = not {"required", "allOf", "$ref"} & schema.keys()
+            narrowed.setdefault("additionalProperties", not is_whole)
+        if rules:
+            narrowed["allOf"] = [*narrowed.get("allOf", []), *rules]
+        return narrowed
+
+    def _kept_keywords(self, schema: dict[str, Any], tags: Tags) -> Iterator[tuple[str, Any]]:
+        """In their order, which decides the order of an object's properties."""
+        for key, value in schema.items():
+            if key in _COPIED:
+                yield key, value
+            elif key in BOUNDS:
+                is_lower = key.endswith("inimum")
+                yield key, max(value, -_LARGEST_BOUND) if is_lower else min(value, _LARGEST_BOUND)
+            elif key == "$ref":
+                yield key, self._reference(self._document.target(schema), tags)
+            elif key == "allOf":
+                yield key, [self._narrow(part, tags) for part in value]
+            elif key == "anyOf":
+                yield key, self._union(value, tags)
+            elif key in ("properties", "patternProperties"):
+                yield key, {name: self._narrow(part) for name, part in value.items()}
+            elif key in ("prefixItems", "items") and isinstance(value, list):  # draft 7's tuple too
+                yield "prefixItems", [self._narrow(part) for part in value]
+            elif key == "additionalItems" and isinstance(schema.get("items"), list):
+                yield "items", self._narrow(value)
+            elif key in ("items", "additionalProperties"):
+                yield key, self._narrow(value)
+            elif key in _REFUSED or (key in _REFUSED_UNLESS_TRUE and value not in (True, {})):
+                raise OutOfReachError(f"{key} cannot be enforced.")
+
+    def _rules(self, schema: dict[str, Any], tags: Tags) -> Iterator[Schema]:
+        document = self._document
+        if rule := format_rule(schema):
+            document.spend(len(rule.get("pattern", "")) // 20)
+            yield rule
+        if "pattern" in schema:
+            document.spend(len(schema["pattern"]) // 5)
+            yield from ({"pattern": it} for it in plain_patterns(schema["pattern"]))
+        if "propertyNames" in schema:
+            yield key_rule(document, schema["propertyNames"])
+        if schema.get("uniqueItems"):
+            yield set_rule(document, schema, self._is_watched)
+        if "contains" in schema and (count := schema.get("minContains", 1)):
+            document.spend(abs(count))
+            yield self._narrow({"prefixItems": [schema["contains"]] * count, "minItems": count})
+        if "oneOf" in schema:
+            yield self._one_of(schema, tags)
+        if "not" in schema:
+            yield self._narrow(opposite(document, schema["not"]))
+        if "if" in schema:
+            holds = {"allOf": [schema["if"], schema.get("then", True)]}
+            fails = {"allOf": [opposite(document, schema["if"]), schema.get("else", True)]}
+            yield {"anyOf": self._union([holds, fails], tags)}
+        for key in ("dependencies", "dependentRequired", "dependentSchemas"):
+            for name, needs in schema.get(key, {}).items():
+                needs = {"required": needs} if isinstance(needs, list) else needs
+                yield {"anyOf": [{"properties": {name: False}}, self._narrow(needs, tags)]}
+
+    def _union(self, branches: list[Schema], tags: Tags) -> list[Schema]:
+        """Those within reach. A union of which only null is left would be no use."""
+        kept, failures = [], []
+        for branch in branches:
+            try:
+                kept.append(self._narrow(branch, tags))
+            except OutOfReachError as error:
+                failures.append(error)
+        if failures and all(it in (False, {"type": "null"}, {"allOf": [False]}) for it in kept):
+            raise failures[0]
+        return kept
+
+    def _one_of(self, schema: dict[str, Any], tags: Tags) -> Schema:
+        """Each branch, less the values of any other that it might share some with."""
+        document, branches = self._document, schema["oneOf"]
+        tags |= {*_tags(document, schema)}
+        alone = []
+        for at, branch in enumerate(branches):
+            others = branches[:at] + branches[at + 1 :]
+            rivals = [it for it in others if not are_apart(document, branch, it, tags)]
+            alone.append({"allOf": [branch, *({"not": it} for it in rivals)]} if rivals else branch)
+        return {"anyOf": self._union(alone, tags)}
+
+    def _reference(self, target: Schema, tags: Tags) -> str:
+        if (id(target), tags) not in self._names:
+            name = self._names[id(target), tags] = str(len(self._names))
+            if self._open_references < _MAX_OPEN_REFERENCES:
+                self._define(name, target, tags)
+            else:
+                self._waiting.append((name, target, tags))
+        name = self._names[id(target), tags]
+        if name in self._failures:
+            raise self._failures[name]
+        return f"#/$defs/{name}"
+
+    def _define(self, name: str, target: Schema, tags: Tags) -> None:
+        self._open_references += 1
+        try:
+            self._definitions[name] = self._narrow(target, tags)
+        except OutOfReachError as error:
+            self._definitions[name], self._failures[name] = False, error
+            raise
+        finally:
+            self._open_references -= 1
+
+
+def _tags(document: Document, union: dict[str, Any]) -> Iterator[str]:
+    """The discriminator, and the branches' constants. pydantic leaves one optional if it has a
+    default, though it cannot read a value without it."""
+    discriminator = union.get("discriminator")
+    if isinstance(discriminator, dict) and isinstance(discriminator.get("propertyName"), str):
+        yield discriminator["propertyName"]
+        return
+    for branch in union["oneOf"]:
+        for part in document.conjuncts(branch):
+            for name, value in part.get("properties", {}).items():
+                if isinstance(value, dict) and "const" in value:
+                    yield name
