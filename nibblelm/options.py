@@ -32,6 +32,9 @@ class Options:
     regex: str | None = None
     grammar: str | None = None  # in llguidance's dialect of Lark
     template_args: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None  # text/tools/offer.py checks what they hold
+    tool_choice: str | Mapping[str, Any] | None = "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -62,6 +65,8 @@ class Options:
         _check_type("regex", self.regex, str | None, "a string")
         _check_type("grammar", self.grammar, str | None, "a string")
         _check_type("template_args", self.template_args, Mapping | None, "a JSON object")
+        _check_type("tools", self.tools, list | tuple | None, "a list of functions")
+        _check_type("parallel_tool_calls", self.parallel_tool_calls, bool, "True or False")
         given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
             raise OptionError(f"Give {given[0]} or {given[1]}, not both.")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nibblelm.errors import NibbleError
+from nibblelm.text.tools.calls import ToolCall, assistant_message
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,17 @@ class Completion:
     text: str
     reasoning: str | None  # what a reasoning model thought before `text`
     token_ids: list[int]  # the new tokens, without the stop token that ended them
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     cached_tokens: int  # the part of `prompt_tokens` that was already in the cache
     timings: Timings = field(compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
     logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the assistant's message, to add to the chat that it answers."""
+        return assistant_message(self.text, self.tool_calls, self.reasoning)
 
 
 class Part(NamedTuple):
@@ -43,7 +50,7 @@ class Stream(Iterator[str]):
     """Yields pieces that join to the reply's text. Closing or dropping it cancels the reply."""
 
     def __init__(
-        self, parts: Generator[Part, None, Completion], cancel: Callable[[], None]
+        self, parts: Generator[Part | ToolCall, None, Completion], cancel: Callable[[], None]
     ) -> None:
         self._parts = parts
         self._cancel = cancel
@@ -74,6 +81,8 @@ class Stream(Iterator[str]):
     def _next_part(self) -> Part | None:
         try:
             part = None if self._is_closed else next(self._parts)
+            while isinstance(part, ToolCall):  # the completion has it
+                part = next(self._parts)
         except StopIteration as end:
             if not self._is_closed:  # or a reply that was cancelled would pass for a whole one
                 self._completion = self._completion or end.value

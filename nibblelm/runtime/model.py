@@ -28,6 +28,7 @@ from nibblelm.runtime.threads import choose_threads
 from nibblelm.text.compiled_tokenizer import tokenizer_of
 from nibblelm.text.prompts import Prompt, PromptEncoder
 from nibblelm.text.tokenizer import Tokenizer
+from nibblelm.text.tools.caller import ToolCaller
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,7 +56,7 @@ class Model:
         self._speculator = None if drafter is None else Speculator(drafter, program.kernels)
         prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
         engine = Engine(program, cache_tokens or context, self._speculator)
-        self._responder = Responder(manifest, context, tokenizer, prompts, engine)
+        self._responder = Responder(manifest, context, tokenizer, prompts, engine, ToolCaller())
 
     @property
     def drafts(self) -> Drafts | None:
@@ -67,7 +68,7 @@ class Model:
 
         The options are max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
         presence_penalty, frequency_penalty, logit_bias, logprobs, seed, stop, ignore_eos,
-        json_schema, regex, grammar and template_args.
+        json_schema, regex, grammar, template_args, tools, tool_choice and parallel_tool_calls.
         """
         stream = self.stream(prompt, **options)
         try:
@@ -135,10 +136,15 @@ class Model:
         self._responder.engine.clear_cache()
 
     def prompt_ids(
-        self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        template_args: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """The ids that `generate` would start from."""
-        return self._responder.prompts.encode(prompt, template_args)
+        turn = self._responder.tools.turn(prompt, Options(template_args=template_args, tools=tools))
+        return self._responder.prompts.encode(turn.prompt, turn.options.template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A hidden token: b""."""

@@ -9,6 +9,8 @@ from nibblelm.runtime.engine.requests import Generation
 from nibblelm.text.reasoning import ReasoningSplitter
 from nibblelm.text.stops import StopFilter
 from nibblelm.text.tokenizer import Detokenizer
+from nibblelm.text.tools.calls import ToolCall
+from nibblelm.text.tools.reader import CallReader
 
 
 class Reply:
@@ -21,6 +23,7 @@ class Reply:
         detokenizer: Detokenizer,
         splitter: ReasoningSplitter,
         stops: StopFilter,
+        calls: CallReader | None = None,
     ) -> None:
         self.completion: Completion | None = None  # set by the read that reaches the end
         self._engine = engine
@@ -28,8 +31,9 @@ class Reply:
         self._detokenizer = detokenizer
         self._splitter = splitter
         self._stops = stops
+        self._calls = calls
         self._position = request.prompt_tokens  # of the next token to read
-        self._parts: list[Part] = []
+        self._parts: list[Part | ToolCall] = []
 
     def start(self) -> None:
         self._started_at = perf_counter()
@@ -41,7 +45,7 @@ class Reply:
     def has_news(self) -> bool:
         return self._request.finished or self._position < len(self._request.tokens)
 
-    def read(self) -> list[Part]:
+    def read(self) -> list[Part | ToolCall]:
         """What has been added since the last read. Raises if the generation has failed."""
         began, known, request = perf_counter(), len(self._parts), self._request
         finished = request.finished  # before the tokens, which another thread may be adding to
@@ -50,8 +54,7 @@ class Reply:
             if stopped := token in request.stop_ids:
                 break
             self._position += 1
-            if answer := self._stops.push_token(token):
-                self._parts.append(Part(answer, is_reasoning=False))
+            self._add_answer(self._stops.push_token(token))
             self._add(*self._splitter.push(self._detokenizer.push(token)))
             if stopped := self._stops.stopped:
                 break
@@ -68,7 +71,7 @@ class Reply:
         end = self._position - request.prompt_tokens
         return None if request.logprobs is None else request.logprobs[start:end]
 
-    def follow(self) -> Generator[Part, None, Completion]:
+    def follow(self) -> Generator[Part | ToolCall, None, Completion]:
         """Start, and run the engine to the end."""
         try:
             self.start()
@@ -82,25 +85,33 @@ class Reply:
     def _add(self, thought: str, answer: str) -> None:
         if thought:
             self._parts.append(Part(thought, is_reasoning=True))
-        if not self._stops.stopped and (answer := self._stops.push(answer)):
-            self._parts.append(Part(answer, is_reasoning=False))
+        if not self._stops.stopped:
+            self._add_answer(self._stops.push(answer))
+
+    def _add_answer(self, text: str, is_last: bool = False) -> None:
+        for found in self._calls.push(text, is_last) if self._calls else [text]:
+            if found:
+                self._parts.append(Part(found, False) if isinstance(found, str) else found)
 
     def _finish(self, stopped: bool) -> None:
         self.cancel()
         self._add(*self._splitter.push(self._detokenizer.flush()))
         self._add(*self._splitter.flush())
-        if self._stops.held:
-            self._parts.append(Part(self._stops.held, is_reasoning=False))
+        self._add_answer(self._stops.held, is_last=True)
 
         request = self._request
         token_ids = request.tokens[request.prompt_tokens : self._position]
         times = request.sampled_at[: len(token_ids) or 1] or [self._started_at]
-        thoughts = "".join(part.text for part in self._parts if part.is_reasoning)
+        texts = [part for part in self._parts if isinstance(part, Part)]
+        calls = [part for part in self._parts if isinstance(part, ToolCall)]
+        has_ended = stopped or self._stops.stopped
+        thoughts = "".join(part.text for part in texts if part.is_reasoning)
         self.completion = Completion(
-            text="".join(part.text for part in self._parts if not part.is_reasoning),
+            text="".join(part.text for part in texts if not part.is_reasoning),
             reasoning=thoughts if self._splitter.has_reasoned else None,
             token_ids=token_ids,
-            finish_reason="stop" if stopped or self._stops.stopped else "length",
+            finish_reason=("tool_calls" if calls else "stop") if has_ended else "length",
+            tool_calls=calls,
             prompt_tokens=request.prompt_tokens,
             cached_tokens=request.reused if request.sampled_at else 0,
             timings=Timings(times[0] - self._started_at, times[-1] - times[0]),

@@ -21,6 +21,7 @@ from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.text.reasoning import Phase, ReasoningSplitter, Tags, reasoning_tags
 from nibblelm.text.stops import StopFilter, StopLookahead
 from nibblelm.text.tokenizer import Detokenizer, Tokenizer, reply_bytes
+from nibblelm.text.tools.caller import ToolCaller
 
 if TYPE_CHECKING:
     from nibblelm.text.constraints.masks import ConstraintCompiler
@@ -33,6 +34,7 @@ class Responder:
     tokenizer: Tokenizer
     prompts: PromptEncoder
     engine: Engine
+    tools: ToolCaller
     _compiler: list[ConstraintCompiler] = field(default_factory=list, init=False, compare=False)
 
     def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
@@ -49,7 +51,8 @@ class Responder:
 
         Reply i uses the seed plus i. `Sequence.cache_scope` says whose prefixes they may reuse.
         """
-        settings = Options.from_keywords(options)
+        turn = self.tools.turn(prompt, Options.from_keywords(options))
+        prompt, settings = turn.prompt, turn.options
         if "max_new_tokens" not in options and (is_chat(prompt) or settings.constraint):
             settings = replace(settings, max_new_tokens=None)  # these have an end to wait for
         ids = self.prompts.encode(prompt, settings.template_args)
@@ -86,6 +89,7 @@ class Responder:
                 Detokenizer(self.tokenizer, starts_text),
                 ReasoningSplitter(phase, self._tags),
                 StopFilter(stops, hidden),
+                turn.reader() if turn.reader else None,
             )
 
         return [reply(number) for number in range(count)]

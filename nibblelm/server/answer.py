@@ -20,8 +20,7 @@ class Answer:
         self._plan = plan
         is_chat, token_bytes = plan.is_chat, model.token_bytes
         self._choices: list[ChatChoice | TextChoice] = [
-            ChatChoice(token_bytes, plan.function_names) if is_chat else TextChoice(token_bytes)
-            for _ in plan.replies
+            ChatChoice(token_bytes) if is_chat else TextChoice(token_bytes) for _ in plan.replies
         ]
         self._completions: dict[int, Completion] = {}
         chat_kind = "chat.completion.chunk" if plan.is_stream else "chat.completion"

@@ -1,68 +1,50 @@
 """One choice of an answer, as each route spells it: in chunks while it grows, and whole."""
 
-import secrets
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
-
 from nibblelm.runtime.completion import Completion, Part, TokenLogprob
 from nibblelm.server.driver import Update
-from nibblelm.server.schemas import ToolCall
-from nibblelm.text.tool_calls import Call, CallReader
+from nibblelm.text.tools.calls import ToolCall
 
 Json = dict[str, Any]
 TokenBytes = Callable[[int], bytes]
 
 
 class ChatChoice:
-    def __init__(self, token_bytes: TokenBytes, function_names: frozenset[str]) -> None:
+    def __init__(self, token_bytes: TokenBytes) -> None:
         self._token_bytes = token_bytes
-        self._reader = CallReader(function_names) if function_names else None
         self._has_begun = False
-        self._text = ""
-        self._calls: list[Json] = []
+        self._calls = 0
 
     def chunks(self, update: Update) -> Iterator[Json]:
         if not self._has_begun:
             self._has_begun = True
             yield _chunk(delta={"role": "assistant", "content": ""})
-        deltas = [delta for part in update.parts for delta in self._deltas(part)]
-        if update.completion and self._reader and (rest := self._reader.flush()):
-            deltas.append(self._answer_delta(rest))
+        deltas = [self._delta(part) for part in update.parts]
         if update.logprobs:  # these come with their token, even while its text is held back
             first = deltas.pop(0) if deltas else {}
             yield _chunk(delta=first, logprobs=self._logprobs(update.logprobs))
         for delta in deltas:
             yield _chunk(delta=delta)
         if update.completion:
-            yield _chunk(delta={}, finish_reason=self._finish_reason(update.completion))
+            yield _chunk(delta={}, finish_reason=update.completion.finish_reason)
 
     def whole(self, done: Completion) -> Json:
-        """Call once `chunks` has seen every update."""
-        message: Json = {"role": "assistant", "content": self._text, "refusal": None}
-        if self._calls:
-            message |= {"content": self._text or None, "tool_calls": self._calls}
+        message: Json = {"role": "assistant", "content": done.text, "refusal": None}
+        if calls := list(map(_call, done.tool_calls)):
+            message |= {"content": done.text or None, "tool_calls": calls}
         if done.reasoning is not None:
             message["reasoning_content"] = done.reasoning
         logprobs = None if done.logprobs is None else self._logprobs(done.logprobs)
-        return _chunk(message=message, logprobs=logprobs, finish_reason=self._finish_reason(done))
+        return _chunk(message=message, logprobs=logprobs, finish_reason=done.finish_reason)
 
-    def _deltas(self, part: Part) -> list[Json]:
-        if part.is_reasoning:
-            return [{"reasoning_content": part.text}]
-        pieces = self._reader.push(part.text) if self._reader else [part.text]
-        return [self._answer_delta(piece) for piece in pieces]
-
-    def _answer_delta(self, piece: str | Call) -> Json:
-        if isinstance(piece, str):
-            self._text += piece
-            return {"content": piece}
-        self._calls.append(msgspec.to_builtins(ToolCall(f"call_{secrets.token_hex(12)}", piece)))
-        return {"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]}
-
-    def _finish_reason(self, done: Completion) -> str:
-        return "tool_calls" if self._calls and done.finish_reason == "stop" else done.finish_reason
+    def _delta(self, part: Part | ToolCall) -> Json:
+        if isinstance(part, Part):
+            return {"reasoning_content" if part.is_reasoning else "content": part.text}
+        self._calls += 1
+        return {"tool_calls": [{"index": self._calls - 1, **_call(part)}]}
 
     def _logprobs(self, entries: list[TokenLogprob]) -> Json:
         def scored(token: int, logprob: float) -> Json:
@@ -87,8 +69,9 @@ class TextChoice:
         self._first_token = b""  # kept until the text begins
 
     def chunks(self, update: Update) -> Iterator[Json]:
-        text = "".join(part.text for part in update.parts if not part.is_reasoning)
-        thought = "".join(part.text for part in update.parts if part.is_reasoning)
+        parts = [part for part in update.parts if isinstance(part, Part)]
+        text = "".join(part.text for part in parts if not part.is_reasoning)
+        thought = "".join(part.text for part in parts if part.is_reasoning)
         done, logprobs = update.completion, None
         if update.logprobs:
             for entry in update.logprobs:
@@ -124,6 +107,11 @@ class TextChoice:
             ],
             "text_offset": self._offsets[-len(latest) - 1 : -1],
         }
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _chunk(**fields: Any) -> Json:

@@ -15,6 +15,7 @@ from nibblelm.runtime.engine.loop import Span
 from nibblelm.runtime.model import Model, responder_of
 from nibblelm.runtime.reply import Reply
 from nibblelm.server.errors import ApiError
+from nibblelm.text.tools.calls import ToolCall
 
 # Waking the event loop takes the GIL and a core from the kernels. So tokens that come faster than
 # an eye can follow are handed over a few at a time.
@@ -28,7 +29,7 @@ class Update(NamedTuple):
     """What one step added to one choice."""
 
     choice: int
-    parts: list[Part]
+    parts: list[Part | ToolCall]
     logprobs: list[TokenLogprob] | None
     completion: Completion | None  # set on the last
 

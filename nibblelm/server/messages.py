@@ -1,4 +1,4 @@
-"""OpenAI's messages and tools, as chat templates expect them."""
+"""OpenAI's messages, as chat templates expect them."""
 
 from typing import Any
 
@@ -12,7 +12,6 @@ from nibblelm.server.schemas import (
     Content,
     SystemMessage,
     TextPart,
-    Tool,
     ToolCall,
     ToolMessage,
 )
@@ -38,14 +37,6 @@ def _message(message: AnyMessage) -> dict[str, Any]:
     if isinstance(message, ToolMessage):
         return {"role": "tool", "tool_call_id": message.tool_call_id, **said}
     return {"role": "system" if isinstance(message, SystemMessage) else "user", **said}
-
-
-def template_tool(tool: Tool) -> dict[str, Any]:
-    function = tool.function
-    described = _present(
-        name=function.name, description=function.description, parameters=function.parameters
-    )
-    return {"type": "function", "function": described}
 
 
 def _text(content: Content) -> str:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from nibblelm.artifact.manifest import template_source
+import msgspec
+
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.options import CONSTRAINTS
 from nibblelm.runtime.engine.prefix_cache import CacheScope
@@ -14,10 +14,8 @@ from nibblelm.runtime.reply import Reply
 from nibblelm.server import schemas
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import SMALL_BODY_BYTES, check_replies
-from nibblelm.server.messages import template_messages, template_tool
+from nibblelm.server.messages import template_messages
 from nibblelm.server.schemas import ChatRequest, Request, TextRequest
-from nibblelm.server.tools import call_grammar, callable_functions
-from nibblelm.text.tool_calls import CALL_OPEN
 
 TEXT_MAX_TOKENS = 16  # OpenAI's default: raw text has no end of turn to wait for
 
@@ -25,7 +23,7 @@ _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "stop", "ignore_eos", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-_FIELD_OF = {"json_schema": "response_format", "grammar": "tools"}
+_FIELD_OF = {"json_schema": "response_format", "tools": "tools", "tool_choice": "tool_choice"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,6 @@ class Plan:
     is_chat: bool
     is_stream: bool
     streams_usage: bool
-    function_names: frozenset[str]  # those that a reply may call
 
 
 def is_costly(body: bytes, kind: type[Request]) -> bool:
@@ -88,22 +85,14 @@ class Planner:
 
         messages = template_messages(request.messages)
         arguments = options["template_args"] = self._template_args | request.chat_template_kwargs
-        if request.tools:
-            self._require_tools("tools")
-        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            self._require_tools("messages")
-        if functions := callable_functions(request):
-            arguments["tools"] = [template_tool(tool) for tool in request.tools]
-            if (schema := options.get("json_schema")) is not None:
-                # Tried alone first, or `tools` would get the blame for it.
-                self._responder.make_replies(
-                    [0], {"json_schema": schema}, 1, CacheScope(request.salt)
-                )
-            if grammar := call_grammar(request, schema):
-                options = _constrained(options, grammar=grammar)
+        options["tools"] = msgspec.to_builtins(request.tools)
+        options["tool_choice"] = msgspec.to_builtins(request.tool_choice)
+        options["parallel_tool_calls"] = request.parallel_tool_calls
+        if request.tools and (schema := options.get("json_schema")) is not None:
+            # Tried alone first, or `tools` would get the blame for it.
+            self._responder.make_replies([0], {"json_schema": schema}, 1, CacheScope(request.salt))
         self._check_names(messages, arguments)
-        names = frozenset(function.name for function in functions)
-        return self._plan(request, [messages], options, names)
+        return self._plan(request, [messages], options)
 
     def _text(self, request: TextRequest) -> Plan:
         options = self._options(request)
@@ -129,13 +118,7 @@ class Planner:
                 return _constrained(options)
         return options
 
-    def _plan(
-        self,
-        request: Request,
-        prompts: Sequence[Any],
-        options: dict[str, Any],
-        function_names: frozenset[str] = frozenset(),
-    ) -> Plan:
+    def _plan(self, request: Request, prompts: Sequence[Any], options: dict[str, Any]) -> Plan:
         n, asked, context = request.n, options["max_new_tokens"], self._model.context
         tokens = context if asked is None else min(asked, context)
         biases = len(options.get("logit_bias") or ())
@@ -151,7 +134,6 @@ class Planner:
             is_chat=isinstance(request, ChatRequest),
             is_stream=request.stream,
             streams_usage=bool(request.stream_options.include_usage),
-            function_names=function_names,
         )
 
     def _check_names(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> None:
@@ -164,25 +146,6 @@ class Planner:
         if nameless != messages and ids(nameless, arguments) == ids(messages, arguments):
             message = "This model's chat template ignores a message's 'name'. Leave it out."
             raise ApiError(message, "messages", code="unsupported_parameter")
-
-    def _require_tools(self, param: str) -> None:
-        if not self._template_takes_tools:
-            message = (
-                f"This model's chat template does not read tools and ask for {CALL_OPEN} tags, so "
-                "tools and tool messages cannot be used. Serve another model, or give "
-                "--chat-template."
-            )
-            raise ApiError(message, param, code="unsupported_parameter")
-
-    @cached_property
-    def _template_takes_tools(self) -> bool:
-        source = template_source(self._model.manifest.text, with_tools=True) or ""
-        if CALL_OPEN not in source or "<function=" in source:  # Qwen3.5's calls are not JSON
-            return False
-        function = schemas.Function("f", "", {"type": "object", "properties": {}})
-        with_tools = self._template_args | {"tools": [template_tool(schemas.Tool(function))]}
-        messages, ids = [{"role": "user", "content": ""}], self._model.prompt_ids
-        return ids(messages, with_tools) != ids(messages, self._template_args)
 
 
 def _constrained(options: dict[str, Any], **constraint: Any) -> dict[str, Any]:

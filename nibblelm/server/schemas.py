@@ -10,7 +10,6 @@ from msgspec import Meta, Struct
 from nibblelm.options import MAX_LOGPROBS
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import MAX_CHOICES, MAX_STOPS, check_json_values
-from nibblelm.text.tool_calls import Call
 
 # Labels and hints, which cannot change an answer.
 WITHOUT_EFFECT = frozenset(
@@ -38,6 +37,11 @@ class RefusalPart(Closed, frozen=True, tag="refusal"):
 
 
 Content = str | list[TextPart | RefusalPart]
+
+
+class Call(Struct, frozen=True):
+    name: str
+    arguments: str
 
 
 class ToolCall(Struct, frozen=True, tag="function"):

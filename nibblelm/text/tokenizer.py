@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from nibblelm.errors import NibbleError
 from nibblelm.host import blaming, native_section
 from nibblelm.text.reasoning import THINK
-from nibblelm.text.tool_calls import CALL_CLOSE, CALL_OPEN
+from nibblelm.text.tools.reader import CALL_CLOSE, CALL_OPEN
 
 if TYPE_CHECKING:
     import tokenizers

@@ -15,6 +15,7 @@ from nibblelm.export.library.text import compile_text
 from nibblelm.export.library.tokenizer import compile_tokenizer
 from nibblelm.runtime.responder import Responder
 from nibblelm.text.tokenizer import open_tokenizer
+from nibblelm.text.tools.caller import ToolCaller
 from tests.library.text_driver import ask
 from tests.text.test_text import byte_level, metaspace
 
@@ -52,6 +53,7 @@ def read_in_python(config, tokenizer, is_chat, with_own_stops, prompt, tokens, s
         tokenizer,
         prompts=SimpleNamespace(encode=lambda *_: list(prompt)),
         engine=SimpleNamespace(takes_snapshots=False, seconds=Counter(), submit=submit),
+        tools=ToolCaller(),
     ).make_reply(
         [{"role": "user"}] if is_chat else prompt, {"stop": stops, "ignore_eos": not with_own_stops}
     )

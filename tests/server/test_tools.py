@@ -7,9 +7,10 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from benchmarks.server import serving
-from nibblelm.server.schemas import ChatRequest, parse
-from nibblelm.server.tools import call_grammar
-from nibblelm.text.tool_calls import CallReader
+from nibblelm.options import Options
+from nibblelm.text.tools.grammar import call_grammar
+from nibblelm.text.tools.offer import offer_of
+from nibblelm.text.tools.reader import CallReader
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -78,13 +79,14 @@ def test_quoted_markers_stay_text(chat, twin):
 
 
 @pytest.mark.real_model
-def test_calls_of_the_models_own_accord(connect, tiny_artifact, tools_template):
+def test_calls_of_the_models_own_accord(connect, tiny_artifact, tools_template, twin):
     script = f"Let me see.\n{OSLO}\n{written('time')}\n"
+    asked = {"messages": HELLO, "tools": TOOLS, "logit_bias": {twin.tokenize("L")[-1]: 100}}
     pattern = script.replace("{", r"\{").replace("}", r"\}").replace(".", r"\.")
     flags = ["--threads", 1, "--chat-template", tools_template, "--regex", pattern]
     with serving(tiny_artifact, *flags) as server, connect(server) as client:
-        whole = client.chat.completions.create(model="any", messages=HELLO, tools=TOOLS)
-        with client.chat.completions.stream(model="any", messages=HELLO, tools=TOOLS) as stream:
+        whole = client.chat.completions.create(model="any", **asked)
+        with client.chat.completions.stream(model="any", **asked) as stream:
             streamed = stream.get_final_completion()
         again = [*HELLO, streamed.choices[0].message]
         plain = client.chat.completions.create(model="any", messages=again)
@@ -116,9 +118,11 @@ def test_a_schema_that_cannot_be_enforced_is_refused(chat):
     ],
 )
 def test_grammars(fields, answer, allowed, forbidden):
-    request = parse(json.dumps({"messages": HELLO, "tools": TOOLS} | fields).encode(), ChatRequest)
+    options = Options(**{"tools": TOOLS, "json_schema": answer} | fields)
     for text in allowed + forbidden:
-        matcher = LLMatcher(LLTokenizer("byte"), call_grammar(request, answer), log_level=0)
+        matcher = LLMatcher(
+            LLTokenizer("byte"), call_grammar(offer_of(options), options), log_level=0
+        )
         matches = matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
         assert matches == (text in allowed), text
 
@@ -147,7 +151,7 @@ def test_calls_are_read_however_the_text_is_cut(text, content, arguments):
         cuts = sorted(random.Random(seed).choices(range(len(text)), k=seed * 3))
         reader = CallReader({"weather"})
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        found = [item for piece in pieces for item in reader.push(piece)] + [reader.flush()]
-        calls = [json.loads(it.arguments) for it in found if not isinstance(it, str)]
+        found = [item for piece in pieces for item in reader.push(piece)] + reader.push("", True)
+        calls = [it.arguments for it in found if not isinstance(it, str)]
         said = "".join(it for it in found if isinstance(it, str))
         assert (said, calls) == (text if content is None else content, arguments)

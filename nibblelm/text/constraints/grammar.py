@@ -40,7 +40,7 @@ def spaced_grammar(option: str, source: str) -> str:
     reply: dict[str, Any]
     if option == "regex":
         reply = {"lark_grammar": f"start: /{regex_to_lark(source, _ASCII_CLASSES)}/"}
-    elif option == "grammar":
+    elif option in ("grammar", "tools"):
         reply = {"lark_grammar": "".join(_checked_lark(source))}
     else:
         schema = checked_schema(json.loads(source))
@@ -48,6 +48,15 @@ def spaced_grammar(option: str, source: str) -> str:
         reply = {"json_schema": schema | {"x-guidance": layout}}
     parts = [{"lark_grammar": _SPACE_THEN_REPLY}, {"name": "reply", **reply}]
     return json.dumps({"grammars": parts})
+
+
+def lark_expression(options: Options) -> str:
+    """A constraint as the right side of a rule in a larger grammar."""
+    if options.regex is not None:
+        return f"/{regex_to_lark(options.regex, _ASCII_CLASSES)}/"
+    if options.grammar is not None:
+        return f"%lark {{\n{options.grammar}\n}}"
+    return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **(options.json_schema or {})})}"
 
 
 def _checked_lark(source: str) -> Iterator[str]:

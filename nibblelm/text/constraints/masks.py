@@ -39,7 +39,8 @@ class Constraint:
         first = grammar.first_tokens
         # The text must be all that matched, unless a grammar lets it open with a thought.
         may_open_thought = (first & (vocabulary.starts_tag | vocabulary.starts_blank)).any()
-        if phase is Phase.START and not (grammar.option == "grammar" and may_open_thought):
+        is_lark = grammar.option in ("grammar", "tools")
+        if phase is Phase.START and not (is_lark and may_open_thought):
             # After "Answer:" a model says " yes". If no match has that space, the reader drops it.
             has_gap = continues_text and not (first & vocabulary.starts_blank).any()
             phase = Phase.GAP if has_gap else Phase.ANSWER

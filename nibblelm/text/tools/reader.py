@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Container
+from typing import Any
 
 import msgspec
 
 from nibblelm.text.stops import partial_match
+from nibblelm.text.tools.calls import ToolCall
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
@@ -17,14 +19,9 @@ _BLOCK = re.compile(
 )
 
 
-class Call(msgspec.Struct, frozen=True):
-    name: str
-    arguments: str
-
-
 class _Written(msgspec.Struct, forbid_unknown_fields=True):  # or misnamed arguments would vanish
     name: str
-    arguments: msgspec.Raw = msgspec.Raw(b"{}")
+    arguments: dict[str, Any] = {}
 
 
 class CallReader:
@@ -35,8 +32,8 @@ class CallReader:
         self._held = ""  # spaces, then as much as has come of what may be a call
         self._has_called = False
 
-    def push(self, piece: str) -> list[str | Call]:
-        found: list[str | Call] = []
+    def push(self, piece: str, is_last: bool = False) -> list[str | ToolCall]:
+        found: list[str | ToolCall] = []
         self._held += piece
         while True:
             start = self._held.find(CALL_OPEN)
@@ -46,20 +43,19 @@ class CallReader:
                 found.append(text)
             self._held = self._held[len(text) :]
             if not (block := _BLOCK.match(self._held)):
-                return found
+                return [*found, self._rest()] if is_last else found
             found.append(self._call(block) or block[0])
             self._held = self._held[block.end() :]
 
-    def flush(self) -> str:
+    def _rest(self) -> str:
         return "" if self._has_called and self._held.isspace() else self._held
 
-    def _call(self, block: re.Match[str]) -> Call | None:
+    def _call(self, block: re.Match[str]) -> ToolCall | None:
         try:
             written = msgspec.json.decode(block["inside"], type=_Written)
         except (msgspec.DecodeError, RecursionError):
             return None
-        arguments = bytes(written.arguments).decode()
-        if not (block["close"] and written.name in self._names and arguments.startswith("{")):
+        if not (block["close"] and written.name in self._names):
             return None
         self._has_called = True
-        return Call(written.name, arguments)
+        return ToolCall(written.name, written.arguments)
