@@ -15,13 +15,12 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from nibblelm.errors import NibbleError
 from nibblelm.host import blaming, native_section
 from nibblelm.text.reasoning import THINK
-from nibblelm.text.tools.reader import CALL_CLOSE, CALL_OPEN
 
 if TYPE_CHECKING:
     import tokenizers
 
 MAX_CONTROL_CHARACTERS = 256
-REPLY_TAGS = (*THINK, CALL_OPEN, CALL_CLOSE)
+REPLY_TAGS = (*THINK, "<tool_call>", "</tool_call>")
 
 _PARSED_BYTES_PER_BYTE = 24  # the peak memory of parsing a tokenizer.json, with room to spare
 _SPACE = "\u2581"  # how SentencePiece writes a space

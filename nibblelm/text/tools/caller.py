@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from nibblelm.errors import OptionError
 from nibblelm.host import native_section
@@ -41,7 +42,6 @@ class ToolCaller:
         if grammar := call_grammar(offer, options):
             if options.ignore_eos:
                 raise OptionError("ignore_eos cannot go with these tools, which end a reply.")
-            options = _HeldToCalls(
-                **vars(options) | dict.fromkeys(CONSTRAINTS) | {"grammar": grammar}
-            )
+            fields: dict[str, Any] = vars(options) | dict.fromkeys(CONSTRAINTS)
+            options = _HeldToCalls(**{**fields, "grammar": grammar})
         return Turn(prompt, options, partial(CallReader, {it.name for it in offer.callable}))
