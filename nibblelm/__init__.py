@@ -25,10 +25,14 @@ if TYPE_CHECKING:
     from nibblelm.runtime.completion import Completion, Stream
     from nibblelm.runtime.model import Model, load
     from nibblelm.verify.check import check
+
+    __version__: str
 else:
 
     def __getattr__(name: str) -> object:
         """Import the runtime on first use, so that `nibblelm --help` does not wait for it."""
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = "verify.check" if name == "check" else "runtime.model"

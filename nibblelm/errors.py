@@ -1,5 +1,7 @@
 """The exceptions for failures that the user can mend."""
 
+from collections.abc import Callable
+
 
 class NibbleError(Exception):
     """An expected failure. Its message names the cause and, where there is one, the remedy."""
@@ -7,6 +9,26 @@ class NibbleError(Exception):
 
 class PromptTooLongError(NibbleError):
     """The prompt leaves no room in the context for a reply."""
+
+    def __init__(self, message: str, context: int, tokens: int | Callable[[], int]) -> None:
+        super().__init__(message)
+        self.context = context
+        self._tokens = tokens
+
+    @property
+    def prompt_tokens(self) -> int:
+        """A huge prompt is refused without being read to its end, and is counted only now."""
+        if callable(self._tokens):
+            self._tokens = self._tokens()
+        return self._tokens
+
+    def __reduce__(self) -> tuple[type, tuple[str, int, int]]:
+        return type(self), (str(self), self.context, self.prompt_tokens)
+
+
+def known_tokens(error: PromptTooLongError) -> int | None:
+    """Its `prompt_tokens`, if that takes no more work."""
+    return None if callable(error._tokens) else error._tokens
 
 
 class RefusedMessagesError(NibbleError):

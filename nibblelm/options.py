@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -9,8 +10,9 @@ from typing import Any, TypeGuard
 
 from nibblelm.errors import OptionError
 
-CONSTRAINTS = ("json_schema", "regex", "grammar")  # a reply has one at most
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")  # a reply has one at most
 MAX_LOGPROBS = 20
+MAX_LABELS, MAX_LABEL_CHARACTERS = 256, 256  # in `choices`
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,16 @@ class Options:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int | str, float] | None = None  # JSON spells the ids as strings
     logprobs: int | None = None  # how many of the likeliest tokens to report with each new one
+    prompt_logprobs: bool = False  # `logprobs` for the prompt's own tokens as well
     seed: int | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None  # in llguidance's dialect of Lark
+    choices: Sequence[str] | None = None  # labels, of which the likeliest is the reply
     template_args: Mapping[str, Any] | None = None
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         if self.max_new_tokens is not None:
@@ -57,7 +62,14 @@ class Options:
             isinstance(stop, str) and stop for stop in self.stop_strings
         ):
             raise OptionError(f"stop must be one or more non-empty strings, not {self.stop!r}.")
-        _check_type("ignore_eos", self.ignore_eos, bool, "True or False")
+        for switch in ("ignore_eos", "prompt_logprobs", "continue_final_message"):
+            _check_type(switch, getattr(self, switch), bool, "True or False")
+        if self.prompt_logprobs and self.logprobs is None:
+            raise OptionError("prompt_logprobs needs logprobs, which may be 0.")
+        if self.choices is not None:
+            _check_labels(self.choices)
+            if self.logit_bias or self.logprobs is not None:
+                raise OptionError("choices samples no tokens, so takes no logit_bias or logprobs.")
         _check_type("json_schema", self.json_schema, dict | None, "a JSON object")
         _check_type("regex", self.regex, str | None, "a string")
         _check_type("grammar", self.grammar, str | None, "a string")
@@ -96,6 +108,22 @@ def is_whole(value: object) -> TypeGuard[int]:
 def check_integer(name: str, value: object, least: int) -> None:
     if not is_whole(value) or value < least:
         raise OptionError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _check_labels(labels: Sequence[str]) -> None:
+    _check_type("choices", labels, list | tuple, "a list of strings")
+    if not 1 <= len(labels) <= MAX_LABELS:
+        raise OptionError(f"choices must have from 1 to {MAX_LABELS} labels, not {len(labels):,}.")
+    for label in labels:
+        is_text = isinstance(label, str) and not re.search("[\ud800-\udfff]", label)
+        if not (is_text and label.strip() and len(label) <= MAX_LABEL_CHARACTERS):
+            raise OptionError(
+                f"choices must be texts of 1 to {MAX_LABEL_CHARACTERS} characters that are not "
+                f"blank, unlike {reprlib.repr(label)}."
+            )
+    [(label, count)] = Counter(label.strip() for label in labels).most_common(1)
+    if count > 1:
+        raise OptionError(f"choices has {label!r} more than once.")
 
 
 def _check_number(name: str, value: Any, most: float, least: float = 0) -> None:

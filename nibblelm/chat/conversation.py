@@ -11,7 +11,7 @@ from typing import Any
 from nibblelm.chat.transcript import Transcript, Turn
 from nibblelm.errors import PromptTooLongError
 from nibblelm.runtime.completion import Completion, Part
-from nibblelm.runtime.model import Model
+from nibblelm.runtime.model import Model, responder_of
 
 
 class Conversation:
@@ -100,7 +100,8 @@ class Conversation:
         return _messages(self._system, [turn for turn, _ in self._history[first:]], text)
 
     def _count_tokens(self, messages: list[dict[str, str]]) -> int:
-        return len(self._model.prompt_ids(messages, self._options.get("template_args")))
+        prompts = responder_of(self._model).prompts  # which is quick to refuse a huge message
+        return len(prompts.encode(messages, self._options.get("template_args")))
 
 
 def _messages(system: str | None, turns: list[Turn], text: str) -> list[dict[str, str]]:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+import nibblelm
 from nibblelm.cli import inputs, torchchat
 from nibblelm.cli.flags import UsageError
 from nibblelm.cli.output import notify, show
@@ -122,9 +123,7 @@ class _Version(argparse.Action):
     """Unlike argparse's own, it looks the version up only when asked, since that is slow."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib.metadata import version
-
-        show(f"nibblelm {version('nibblelm')}")
+        show(f"nibblelm {nibblelm.__version__}")
         parser.exit()
 
 

@@ -20,7 +20,7 @@ EXAMPLES = """\
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--system", metavar="TEXT", help="the system prompt (default: the template's own)")
+    flags.add_system(parser, "the system prompt (default: the template's own)")
     add("--prompt", metavar="TEXT", help="answer this message, with any piped text, and exit")
     add("--amnesia", action="store_true", help="answer each message without the earlier turns")
     add("--trace-cache", action="store_true", help="print the positions that each step writes")
@@ -38,8 +38,9 @@ def run(args: Namespace) -> None:
 
     options = flags.sampling_options(args) | flags.template_options(args)
     prompt = None if args.prompt is None else inputs.with_piped_text(args.prompt)
+    system = flags.system_prompt(args)
     model = target.load(args)
-    conversation = Conversation(model, args.system, amnesia=args.amnesia, **options)
+    conversation = Conversation(model, system, amnesia=args.amnesia, **options)
     session = ChatSession(model, conversation, args.json, lambda: profile.reporting(args, model))
     # Here Ctrl-C ends only a reply, so SIGTERM can no longer pass for it.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("nibblelm: interrupted"))

@@ -130,8 +130,23 @@ def read_schema(text: str) -> Any:
         ) from None
 
 
+def labels(text: str) -> list[str]:
+    """As a row of CSV, so that quotes let a label hold a comma."""
+    import csv
+
+    try:
+        [row] = csv.reader([text], skipinitialspace=True, strict=True)
+    except csv.Error as error:
+        raise ArgumentTypeError(f"must be labels with commas between them: {error}") from None
+    if len(row) < 2:
+        raise ArgumentTypeError(
+            f"must be two or more labels with commas between them, not {text!r}"
+        )
+    return [label.strip() for label in row]
+
+
 SAMPLING: dict[str, dict[str, Any]] = {
-    "max_new_tokens": {"type": positive, "metavar": "N", "help": "stop after this many tokens"},
+    "max_new_tokens": {"type": count, "metavar": "N", "help": "stop after this many tokens"},
     "temperature": {"type": float, "metavar": "T", "help": "0 is greedy"},
     "top_k": {"type": count, "metavar": "K", "help": "keep the K likeliest tokens; 0 keeps all"},
     "top_p": {"type": float, "metavar": "P", "help": "keep the likeliest tokens that sum to P"},
@@ -141,6 +156,7 @@ SAMPLING: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "metavar": "TEXT", "help": "end before TEXT; may be repeated"},
     "json_schema": {"action": Once, "metavar": "JSON", "help": "a schema, or its file, to obey"},
     "regex": {"action": Once, "metavar": "PATTERN", "help": "write only text that matches it all"},
+    "choices": {"action": Once, "type": labels, "metavar": "A,B,C", "help": "pick the likeliest"},
 }
 
 
@@ -166,6 +182,22 @@ def sampling_options(args: Namespace) -> dict[str, Any]:
     except NibbleError as error:
         raise UsageError(str(error)) from None
     return options
+
+
+def add_system(parser: ArgumentParser, what: str = "the system prompt") -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--system", metavar="TEXT", help=what)
+    add("--system-file", type=Path, metavar="FILE", help="likewise, from a file")
+
+
+def system_prompt(args: Namespace) -> str | None:
+    from nibblelm.files import read_text
+
+    if args.system_file is None:
+        return None if args.system is None else str(args.system)
+    if not (text := read_text(args.system_file).rstrip("\n")).strip():  # as "$(cat FILE)" gives it
+        raise NibbleError(f"The system prompt {args.system_file} is empty.")
+    return text
 
 
 def template_argument(text: str) -> tuple[str, Any]:

@@ -72,6 +72,8 @@ def figures(model: Model, completions: list[Completion]) -> Iterator[tuple[str, 
     from nibblelm.verify import speed
 
     first = completions[0]  # later samples find the prompt in the cache
+    for label, probability in (first.choices or {}).items():
+        yield repr(label), f"{probability:.1%}"
     yield "First token", f"{first.timings.first_token_seconds * 1e3:,.1f} ms"
     yield "Prefill", str(speed.prefill_rate(first))
     decode = speed.decode_rate(completions)

@@ -76,7 +76,7 @@ def complete_in_order(
                 due += 1
             start_jobs()
             if running:
-                responder.engine.run_until(lambda: any(map(Reply.has_news, running.values())))
+                responder.engine.run_until(lambda: any(it.has_news() for it in running.values()))
                 collect_results()
     finally:
         for reply in running.values():

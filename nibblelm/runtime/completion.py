@@ -32,6 +32,8 @@ class Completion:
     cached_tokens: int  # the part of `prompt_tokens` that was already in the cache
     timings: Timings = field(compare=False)
     logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
+    prompt_logprobs: list[TokenLogprob] | None = None  # for each prompt token but the first
+    choices: dict[str, float] | None = None  # each label's probability, which sum to 1
 
 
 class Part(NamedTuple):

@@ -65,9 +65,7 @@ class Model:
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a string or token ids, or answer a list of {"role", "content"} messages.
 
-        The options are max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
-        presence_penalty, frequency_penalty, logit_bias, logprobs, seed, stop, ignore_eos,
-        json_schema, regex, grammar and template_args.
+        The options are the fields of `nibblelm.options.Options`, which docs/python.md explains.
         """
         stream = self.stream(prompt, **options)
         try:
@@ -107,13 +105,13 @@ class Model:
         The rows before `start` are left out, so those tokens may come from the cache.
         """
         with native_section():
-            from nibblelm.runtime.engine.scoring import Scoring  # which loads NumPy
+            from nibblelm.runtime.engine.scoring import request_logits  # which loads NumPy
 
         ids = self._responder.prompts.check_ids(token_ids, reserve=0)
         check_integer("start", start, least=0)
         if start >= len(ids):
             raise NibbleError(f"start is {start:,}, but there are only {len(ids):,} tokens.")
-        request = Scoring(ids, self.manifest.vocab_size, int(start))
+        request, logits = request_logits(ids, self.manifest.vocab_size, int(start))
         try:
             self._responder.engine.submit(request)
             self._responder.engine.run_until(lambda: request.finished)
@@ -121,7 +119,7 @@ class Model:
             request.finished = True
         if request.error:
             raise request.error
-        return request.logits
+        return logits
 
     def tokenize(self, text: str, *, literal: bool = False) -> list[int]:
         """The ids of `text` as a raw prompt, with a BOS if the model wants one.
@@ -137,8 +135,8 @@ class Model:
     def prompt_ids(
         self, prompt: Prompt, template_args: Mapping[str, Any] | None = None
     ) -> list[int]:
-        """The ids that `generate` would start from."""
-        return self._responder.prompts.encode(prompt, template_args)
+        """The ids that `generate` would start from, however far they run past the context."""
+        return self._responder.prompts.without_limit().encode(prompt, template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A hidden token: b""."""

@@ -1,5 +1,6 @@
-"""One generation, read as text: its tokens become reasoning and an answer, up to a stop."""
+"""A reply as its reader sees it. A sampled one's tokens become reasoning and an answer."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Generator
 from time import perf_counter
 
@@ -11,9 +12,46 @@ from nibblelm.text.stops import StopFilter
 from nibblelm.text.tokenizer import Detokenizer
 
 
-class Reply:
+class Reply(ABC):
     """Reading never waits, so one thread can follow many. Any caller's steps move it on."""
 
+    completion: Completion | None = None  # set by the read that reaches the end
+    _engine: Engine
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    @abstractmethod
+    def has_news(self) -> bool: ...
+
+    @abstractmethod
+    def read(self) -> list[Part]:
+        """What has been added since the last read. Raises if the generation has failed."""
+
+    def logprobs(self, start: int = 0) -> list[TokenLogprob] | None:
+        """Those of the new tokens that have been read, from number `start` on."""
+        return None
+
+    def prompt_logprobs(self) -> list[TokenLogprob] | None:
+        """They are complete by the time of the first news."""
+        return None
+
+    def follow(self) -> Generator[Part, None, Completion]:
+        """Start, and run the engine to the end."""
+        try:
+            self.start()
+            while self.completion is None:
+                self._engine.run_until(self.has_news)
+                yield from self.read()
+            return self.completion
+        finally:
+            self.cancel()
+
+
+class SampledReply(Reply):
     def __init__(
         self,
         engine: Engine,
@@ -22,7 +60,6 @@ class Reply:
         splitter: ReasoningSplitter,
         stops: StopFilter,
     ) -> None:
-        self.completion: Completion | None = None  # set by the read that reaches the end
         self._engine = engine
         self._request = request
         self._detokenizer = detokenizer
@@ -42,7 +79,6 @@ class Reply:
         return self._request.finished or self._position < len(self._request.tokens)
 
     def read(self) -> list[Part]:
-        """What has been added since the last read. Raises if the generation has failed."""
         began, known, request = perf_counter(), len(self._parts), self._request
         finished = request.finished  # before the tokens, which another thread may be adding to
         stopped = False
@@ -63,21 +99,12 @@ class Reply:
         return self._parts[known:]
 
     def logprobs(self, start: int = 0) -> list[TokenLogprob] | None:
-        """Those of the new tokens that have been read, from number `start` on."""
         request = self._request
         end = self._position - request.prompt_tokens
         return None if request.logprobs is None else request.logprobs[start:end]
 
-    def follow(self) -> Generator[Part, None, Completion]:
-        """Start, and run the engine to the end."""
-        try:
-            self.start()
-            while self.completion is None:
-                self._engine.run_until(self.has_news)
-                yield from self.read()
-            return self.completion
-        finally:
-            self.cancel()
+    def prompt_logprobs(self) -> list[TokenLogprob] | None:
+        return self._request.prompt_logprobs
 
     def _add(self, thought: str, answer: str) -> None:
         if thought:
@@ -105,4 +132,5 @@ class Reply:
             cached_tokens=request.reused if request.sampled_at else 0,
             timings=Timings(times[0] - self._started_at, times[-1] - times[0]),
             logprobs=self.logprobs(),
+            prompt_logprobs=self.prompt_logprobs(),
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from nibblelm.runtime.engine.prefix_cache import BLOCK_TOKENS, CacheScope, commo
 from nibblelm.runtime.engine.requests import Generation
 from nibblelm.runtime.engine.sampler import Sampler
 from nibblelm.runtime.programs.program import Logits
-from nibblelm.runtime.reply import Reply
+from nibblelm.runtime.reply import Reply, SampledReply
 from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.text.reasoning import Phase, ReasoningSplitter, Tags, reasoning_tags
 from nibblelm.text.stops import StopFilter, StopLookahead
@@ -24,6 +24,7 @@ from nibblelm.text.tokenizer import Detokenizer, Tokenizer, reply_bytes
 
 if TYPE_CHECKING:
     from nibblelm.text.constraints.masks import ConstraintCompiler
+    from nibblelm.text.labels import LabelSpeller
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Responder:
     prompts: PromptEncoder
     engine: Engine
     _compiler: list[ConstraintCompiler] = field(default_factory=list, init=False, compare=False)
+    _speller: list[LabelSpeller] = field(default_factory=list, init=False, compare=False)
 
     def make_reply(self, prompt: Prompt, options: Mapping[str, Any]) -> Reply:
         return self.make_replies(prompt, options, 1)[0]
@@ -52,9 +54,12 @@ class Responder:
         settings = Options.from_keywords(options)
         if "max_new_tokens" not in options and (is_chat(prompt) or settings.constraint):
             settings = replace(settings, max_new_tokens=None)  # these have an end to wait for
-        ids = self.prompts.encode(prompt, settings.template_args)
+        if settings.choices is not None:
+            return self._chosen_replies(prompt, settings, count, cache_scope)
+        ids = self.prompts.encode(prompt, settings.template_args, settings.continue_final_message)
         phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
-        starts_text = is_chat(prompt) or not any(map(self.tokenizer.token_bytes, ids))
+        starts_turn = is_chat(prompt) and not settings.continue_final_message
+        starts_text = starts_turn or not any(map(self.tokenizer.token_bytes, ids))
         constraint = None
         if settings.constraint:
             salt = cache_scope.salt if cache_scope else None
@@ -68,11 +73,17 @@ class Responder:
         lookahead = StopLookahead(stops, hidden, self.tokenizer.token_bytes) if stops else None
         marks = self._marks(prompt, settings, ids, cache_scope)
         suppress = partial(_suppress, text.suppressed_ids) if text.suppressed_ids else None
+        generation: Callable[..., Generation] = Generation
+        if settings.prompt_logprobs:
+            with native_section():
+                from nibblelm.runtime.engine.scoring import ScoredGeneration  # which loads NumPy
+
+            generation = partial(ScoredGeneration, top_count=int(settings.logprobs or 0))
 
         def reply(number: int) -> Reply:
             seed = None if settings.seed is None else settings.seed + number
             mask = constraint.masker(len(ids)) if constraint else suppress
-            request = Generation(
+            request = generation(
                 ids,
                 Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
                 max_length=min(len(ids) + limit, self.context),
@@ -80,7 +91,7 @@ class Responder:
             )
             request.cache_scope, request.lookahead = cache_scope, lookahead
             request.marks = marks.copy()
-            return Reply(
+            return SampledReply(
                 self.engine,
                 request,
                 Detokenizer(self.tokenizer, starts_text),
@@ -89,6 +100,29 @@ class Responder:
             )
 
         return [reply(number) for number in range(count)]
+
+    def _chosen_replies(
+        self, prompt: Prompt, settings: Options, count: int, scope: CacheScope | None
+    ) -> list[Reply]:
+        with native_section():
+            from nibblelm.runtime.chosen_reply import ChosenReply
+            from nibblelm.text.labels import LabelSpeller
+
+        # A label is scored at once, so a reasoning model is told not to think, or has its say cut.
+        if is_chat(prompt):
+            arguments = {"enable_thinking": False, **(settings.template_args or {})}
+            settings = replace(settings, template_args=arguments)
+        ids = self.prompts.encode(prompt, settings.template_args, settings.continue_final_message)
+        if self._opens_thought(ids):
+            ids += self.tokenizer.encode(f"\n{self._tags.closing}\n\n")
+        elif len(ids) > 1 and self.tokenizer.token_bytes(ids[-1]) == b" ":
+            ids.pop()  # models know a space as the start of the next word, and not on its own
+        if not self._speller:
+            self._speller[:] = [LabelSpeller(self.tokenizer, self.manifest.vocab_size)]
+        labels = (speller := self._speller[0]).spellings(settings.choices or ())
+        self.prompts.check_ids(ids, reserve=max(map(len, labels)))
+        marks = self._marks(prompt, settings, ids, scope)
+        return [ChosenReply(self.engine, speller, ids, labels, marks, scope) for _ in range(count)]
 
     @property
     def _tags(self) -> Tags:

@@ -58,7 +58,7 @@ class Job:
             reply.cancel()
 
     def has_news(self) -> bool:
-        return any(map(Reply.has_news, self.unfinished.values()))
+        return any(reply.has_news() for reply in self.unfinished.values())
 
     def collect(self) -> None:
         if self._collected - self._read > MAX_UNREAD_UPDATES:

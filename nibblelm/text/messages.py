@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nibblelm.errors import NibbleError, OptionError
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
 SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character
 
@@ -12,6 +14,7 @@ TryRender = Callable[[Sequence[Message]], str]  # gives "" for what the template
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TAG = "8093175264"  # digits, which no change of case and no escaping alters
+_END_TAG = "6152039847"
 
 
 class MessageFitter:
@@ -60,6 +63,20 @@ class MessageFitter:
 
 def text_of(content: Any) -> str:
     return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def with_end_tag(message: Message) -> Message:
+    """Marks where an unfinished message ends. The space shows whether the template trims it."""
+    if message.get("tool_calls"):
+        raise OptionError("continue_final_message cannot continue a message that calls tools.")
+    return {**message, "content": f"{text_of(message['content'])}{_END_TAG} "}
+
+
+def before_end_tag(rendered: str) -> str:
+    text, tag, rest = rendered.rpartition(_END_TAG)
+    if not tag:
+        raise NibbleError("The chat template drops the last message, so it cannot be continued.")
+    return text if rest.startswith(" ") else text.rstrip()
 
 
 def find_dropped(messages: Sequence[Message], rendered: str, try_render: TryRender) -> int | None:

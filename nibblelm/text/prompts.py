@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from nibblelm.artifact.manifest import TextConfig, template_source
-from nibblelm.errors import NibbleError, PromptTooLongError
+from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.host import native_section
 from nibblelm.options import is_whole
 from nibblelm.text.messages import ROLES
@@ -31,6 +33,10 @@ def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
+class _HugePromptError(NibbleError):
+    """A glance shows that the prompt is too long. The message is its size, in words."""
+
+
 class PromptEncoder:
     def __init__(
         self, tokenizer: Tokenizer, config: TextConfig, vocab_size: int, context: int
@@ -41,24 +47,49 @@ class PromptEncoder:
         self._context = context
         self._templates: dict[bool, ChatTemplate] = {}  # for chats without tools, and with them
 
-    def encode(self, prompt: Prompt, template_args: Mapping[str, Any] | None = None) -> list[int]:
+    def encode(
+        self,
+        prompt: Prompt,
+        template_args: Mapping[str, Any] | None = None,
+        continues_message: bool = False,
+    ) -> list[int]:
         """Ids that are in the vocabulary and leave room in the context for a reply.
 
         `template_args` are further variables for the chat template, such as `tools`.
         """
+        try:
+            ids = self._encode(prompt, template_args or {}, continues_message)
+        except _HugePromptError as size:
+            kept, whole = copy(prompt), self.without_limit()  # the caller may well shorten its list
+            raise self._too_long(
+                str(size), lambda: len(whole.encode(kept, template_args, continues_message))
+            ) from None
+        return self.check_ids(ids, reserve=1)
+
+    def without_limit(self) -> PromptEncoder:
+        """One for counting tokens, which shares this one's compiled templates."""
+        unlimited = copy(self)
+        unlimited._context = sys.maxsize
+        return unlimited
+
+    def _encode(self, prompt: Prompt, arguments: Mapping[str, Any], continues: bool) -> object:
         if is_chat(prompt):
             try:
-                return self.check_ids(self._encode_messages(prompt, template_args or {}), reserve=1)
+                return self._encode_messages(prompt, arguments, continues)
             except RecursionError:
                 raise NibbleError("A message or template argument is nested too deeply.") from None
-        if template_args:
+        if arguments:
             raise NibbleError("Template arguments need messages: a raw prompt has no template.")
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            _check_text(prompt, "The prompt")
-            self._check_size(prompt)
-            return self.check_ids(self.encode_text(prompt), reserve=1)
-        return self.check_ids(prompt, reserve=1)
+        if continues:
+            raise OptionError(
+                "continue_final_message needs messages. Raw text is always continued."
+            )
+        if not isinstance(prompt, str):
+            return prompt
+        self._check_characters(len(prompt))
+        _check_text(prompt, "The prompt")
+        self._check_size(prompt)
+        return self.encode_text(prompt)
 
     def likely_followers(
         self, messages: Sequence[Any], template_args: Mapping[str, Any] | None
@@ -89,7 +120,7 @@ class PromptEncoder:
         if not tokens:
             raise NibbleError("The prompt is empty, and the model needs a token to start from.")
         if len(tokens) + reserve > self._context:
-            raise self._too_long(f"{len(tokens):,} tokens")
+            raise self._too_long(f"{len(tokens):,} tokens", len(tokens))
         for token in tokens:
             if not is_whole(token) or not 0 <= token < self._vocab_size:
                 raise NibbleError(
@@ -98,9 +129,11 @@ class PromptEncoder:
                 )
         return [int(token) for token in tokens]
 
-    def _encode_messages(self, messages: Sequence[Any], arguments: Mapping[str, Any]) -> list[int]:
+    def _encode_messages(
+        self, messages: Sequence[Any], arguments: Mapping[str, Any], continues: bool
+    ) -> list[int]:
         if len(messages) > self._context:
-            raise self._too_long(f"{len(messages):,} messages")
+            raise _HugePromptError(f"{len(messages):,} messages")
         for number, message in enumerate(messages):
             for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
                 if not isinstance(message, Mapping) or key not in message:
@@ -121,7 +154,8 @@ class PromptEncoder:
         with native_section():
             tools = {**self._config.template_args, **arguments}.get("tools")
             template = self._template(with_tools=tools is not None)
-            return self._with_chat_bos(template.encode(messages, arguments, self._check_size))
+            ids = template.encode(messages, arguments, self._check_size, continues)
+            return self._with_chat_bos(ids)
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         if template_source(self._config, with_tools) is None:
@@ -145,7 +179,7 @@ class PromptEncoder:
 
     def _check_characters(self, count: int) -> None:
         if count > self._context * _MAX_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{count:,} characters")
+            raise _HugePromptError(f"{count:,} characters")
 
     def _check_size(self, text: str) -> None:
         if len(text) <= self._context * _USUAL_CHARACTERS_PER_TOKEN + _PIECE_CHARACTERS:
@@ -155,12 +189,14 @@ class PromptEncoder:
             piece = text[start : start + _PIECE_CHARACTERS]
             least += max(len(self._tokenizer.encode(piece)) - _CUT_ALLOWANCE, 0)
             if least > self._context:
-                raise self._too_long(f"{len(text):,} characters and over {least:,} tokens")
+                raise _HugePromptError(f"{len(text):,} characters and over {least:,} tokens")
 
-    def _too_long(self, size: str) -> PromptTooLongError:
+    def _too_long(self, size: str, tokens: int | Callable[[], int]) -> PromptTooLongError:
         return PromptTooLongError(
             f"The prompt is too long: it has {size}, and the context holds {self._context:,} "
-            "tokens, the reply included. Shorten the prompt or raise the context."
+            "tokens, the reply included. Shorten the prompt or raise the context.",
+            self._context,
+            tokens,
         )
 
 

@@ -16,7 +16,14 @@ from jinja2.parser import Parser
 from nibblelm.artifact.manifest import TextConfig, template_source
 from nibblelm.errors import NibbleError, RefusedMessagesError
 from nibblelm.host import blaming
-from nibblelm.text.messages import SLOT, Message, MessageFitter, find_dropped
+from nibblelm.text.messages import (
+    SLOT,
+    Message,
+    MessageFitter,
+    before_end_tag,
+    find_dropped,
+    with_end_tag,
+)
 from nibblelm.text.sandbox import budget
 from nibblelm.text.seals import SealingSandbox, Seals
 from nibblelm.text.tokenizer import REPLY_TAGS, Tokenizer
@@ -64,13 +71,21 @@ class ChatTemplate:
         messages: Sequence[Message],
         arguments: Mapping[str, Any] | None = None,
         check_size: Callable[[str], None] = lambda text: None,
+        continues: bool = False,
     ) -> list[int]:
-        """The ids of the transcript. A marker that messages or arguments spell stays text."""
+        """The ids of the transcript. A marker that messages or arguments spell stays text.
+
+        If it `continues` the last message, it ends where that message's text does.
+        """
+        if continues:
+            messages = [*messages[:-1], with_end_tag(messages[-1])]
+            arguments = {**(arguments or {}), "add_generation_prompt": False}
         with self._budget(messages, arguments):
             fitted = list(map(self._fitter.fit, messages))
-            sealed = self._render(fitted, arguments)
+            whole = self._render(fitted, arguments)
+            sealed = before_end_tag(whole) if continues else whole
             check_size(text := self._seals.reveal(sealed))
-            dropped = find_dropped(fitted, sealed, partial(self._try_render, arguments=arguments))
+            dropped = find_dropped(fitted, whole, partial(self._try_render, arguments=arguments))
         if dropped is not None:
             raise NibbleError(
                 f"The chat template would drop message {dropped}, whose role is "

@@ -77,10 +77,11 @@ def prefill_rate(completion: Completion) -> Rate:
 
 
 def decode_rate(completions: Sequence[Completion]) -> Rate:
-    """A completion's first token comes out of prefill, so it does not count."""
+    """A completion's first token comes out of prefill, so it does not count. Nor does a label."""
+    sampled = [completion for completion in completions if completion.choices is None]
     return Rate(
-        sum(max(len(completion.token_ids) - 1, 0) for completion in completions),
-        sum(completion.timings.decode_seconds for completion in completions),
+        sum(max(len(completion.token_ids) - 1, 0) for completion in sampled),
+        sum(completion.timings.decode_seconds for completion in sampled),
     )
 
 

@@ -10,7 +10,7 @@ from nibblelm.options import Options
 from nibblelm.runtime.engine.loop import Engine
 from nibblelm.runtime.engine.requests import Generation
 from nibblelm.runtime.engine.sampler import Sampler
-from nibblelm.runtime.engine.scoring import Scoring
+from nibblelm.runtime.engine.scoring import request_logits
 from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
 
 
@@ -33,7 +33,9 @@ def test_scoring_returns_every_row_even_of_a_cached_prompt():
     engine, tokens = Engine(FakeProgram(), 64), list(range(13))
     finish(engine, generation(tokens))
     expected = [logits_after(tokens[: end + 1]) for end in range(13)]
-    np.testing.assert_array_equal(finish(engine, Scoring(tokens, VOCAB)).logits, expected)
+    request, logits = request_logits(tokens, VOCAB, 0)
+    finish(engine, request)
+    np.testing.assert_array_equal(logits, expected)
 
 
 def test_threads_get_their_solo_results_from_a_pool_too_small_for_all():

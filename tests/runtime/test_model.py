@@ -12,7 +12,7 @@ import nibblelm
 from nibblelm import NibbleError
 from nibblelm.artifact.reader import Artifact
 from nibblelm.runtime.engine.loop import Engine
-from nibblelm.runtime.engine.scoring import Scoring
+from nibblelm.runtime.engine.scoring import request_logits
 from nibblelm.runtime.model import responder_of
 from nibblelm.runtime.profile import measuring
 from nibblelm.runtime.programs.loading import load_program
@@ -124,14 +124,6 @@ def test_concurrent_replies_equal_their_solo_runs(model):
         assert model.generate(prompt, **SAMPLED) == replace(done, cached_tokens=0)
 
 
-class ScoringFrom(Scoring):
-    """Wants only the later rows, so the cache may serve the earlier ones."""
-
-    def __init__(self, tokens, vocab_size, start):
-        super().__init__(tokens, vocab_size)
-        self._filled = start
-
-
 @pytest.mark.parametrize(("chunk", "threads"), [(1, 1), (7, 2), (32, 3), (33, 1), (256, 2)])
 def test_logits_are_bit_identical_however_they_are_computed(model, tiny_artifact, chunk, threads):
     vocab_size = model.manifest.vocab_size
@@ -142,12 +134,12 @@ def test_logits_are_bit_identical_however_they_are_computed(model, tiny_artifact
     program.max_step_tokens = chunk
     engine = Engine(program, 512)
     for start in (0, 32, 45, 99):
-        request = ScoringFrom(tokens, vocab_size, start)
-        engine.submit(Scoring(others[: 5 + start % 7], vocab_size))  # shares the batch
+        request, logits = request_logits(tokens, vocab_size, start)
+        engine.submit(request_logits(others[: 5 + start % 7], vocab_size, 0)[0])  # shares the batch
         engine.submit(request)
         engine.run_until(lambda request=request: request.finished)
         assert request.reused == start
-        assert request.logits[start:].tobytes() == expected[start:].tobytes()
+        assert logits.tobytes() == expected[start:].tobytes()
 
 
 @pytest.mark.parametrize("token_id", [-1, 2**70, "a"])
@@ -250,6 +242,6 @@ def test_a_huge_prompt_is_refused_after_a_look_at_its_start(tiny_artifact, monke
     )
     text = "🦜" * 200_000
     with pytest.raises(nibblelm.PromptTooLongError, match=r"over [\d,]+ tokens"):
-        model.prompt_ids([{"role": "user", "content": text}] if as_chat else text)
+        model.generate([{"role": "user", "content": text}] if as_chat else text)
     assert sum(read) < 5000
     assert len(model.prompt_ids(" assistant" * 1500)) < model.context  # long, and yet it fits

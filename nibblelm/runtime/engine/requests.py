@@ -7,6 +7,7 @@ what the scheduler sees only in statements that make no calls, and can be repeat
 from abc import ABC, abstractmethod
 from time import perf_counter
 
+from nibblelm.runtime.completion import TokenLogprob
 from nibblelm.runtime.engine.sampler import Sampler
 from nibblelm.runtime.engine.sequence import Sequence
 from nibblelm.runtime.programs.program import Logits
@@ -25,18 +26,21 @@ class Request(Sequence, ABC):
 
 
 class Generation(Request):
-    """Samples until it meets a stop id or holds `max_length` tokens, the prompt's included."""
+    """Samples until it meets a stop id or holds `max_length` tokens, the prompt's included.
+
+    With no room for a new token it still reads the prompt, which warms the cache.
+    """
 
     def __init__(
         self, prompt: list[int], sampler: Sampler, max_length: int, stop_ids: frozenset[int]
     ) -> None:
         super().__init__(prompt.copy())
-        self.finished = len(prompt) >= max_length
         self.prompt_tokens = len(prompt)
         self.marks = {len(prompt) - 1}
         self.stop_ids = stop_ids
-        self.sampled_at: list[float] = []  # the time of each new token
+        self.sampled_at: list[float] = []  # the time of each new token, or of the lack of one
         self.logprobs = sampler.logprobs  # filled ahead of `tokens`
+        self.prompt_logprobs: list[TokenLogprob] | None = None
         self.lookahead: StopLookahead | None = None  # if its reader has stop strings
         self._sampler = sampler
         self._max_length = max_length
@@ -59,9 +63,9 @@ class Generation(Request):
             self._extend(logits[row])
 
     def _extend(self, logits: Logits) -> None:
-        token = self._sampler.sample(logits, self.tokens)
-        is_last = token in self.stop_ids or len(self.tokens) + 1 == self._max_length
+        new = [self._sampler.sample(logits, self.tokens)] if self.room else []
+        is_last = self.room <= 1 or new[0] in self.stop_ids
         self.sampled_at += [perf_counter()]
-        self.tokens += [token]
+        self.tokens += new
         if is_last:
             self.finished = True

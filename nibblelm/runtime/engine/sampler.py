@@ -45,7 +45,7 @@ class Sampler:
             with native_section():
                 from nibblelm.runtime.engine.logit_options import logprob
 
-            self._logprob = partial(logprob, top_count=min(int(options.logprobs), vocab_size))
+            self._logprob = partial(logprob, top_count=int(options.logprobs))
             self.logprobs = []
 
     def sample(self, logits: Logits, tokens: list[int]) -> int:
