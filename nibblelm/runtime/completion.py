@@ -34,6 +34,8 @@ class Completion:
     timings: Timings = field(compare=False)
     tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
     logprobs: list[TokenLogprob] | None = None  # one for each of `token_ids`, if asked for
+    prompt_logprobs: list[TokenLogprob] | None = None  # for each prompt token but the first
+    choices: dict[str, float] | None = None  # each label's probability, which sum to 1
 
     @property
     def message(self) -> dict[str, Any]:

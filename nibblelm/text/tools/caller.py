@@ -34,6 +34,8 @@ class ToolCaller:
             return Turn(prompt, options)
         if not is_chat(prompt):
             raise OptionError("tools need messages: a raw prompt has no place to show them.")
+        if options.choices is not None:
+            raise OptionError("choices cannot go with tools: the reply would always be a label.")
         with native_section():
             from nibblelm.text.tools.grammar import call_grammar
 
