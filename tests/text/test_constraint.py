@@ -24,7 +24,7 @@ SCHEMA = {
     "properties": {
         "name": {"type": "string", "maxLength": 6},
         "age": {"type": "integer", "minimum": 3, "maximum": 120},
-        "pets": {"type": "array", "items": {"enum": ["dog", "café"]}, "maxItems": 2},
+        "pets": {"type": "array", "items": {"enum": ["dog", "café"]}, "uniqueItems": True},
     },
     "required": ["name", "age", "pets"],
     "additionalProperties": False,
@@ -58,7 +58,7 @@ def test_a_random_model_is_held_to_a_pattern(model, pattern):
         ({"regex": "(a"}, "regex cannot be used"),
         ({"regex": "a" * 100_001}, "limit of 100,000"),
         ({"json_schema": {"type": "text"}}, "json_schema cannot be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "maxContains": 1}}, "maxContains"),
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy it"),
         ({"grammar": "start: start"}, "no text can satisfy it"),
         ({"json_schema": "{}"}, "must be a JSON object"),

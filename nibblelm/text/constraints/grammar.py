@@ -8,6 +8,8 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from nibblelm.options import Options
+from nibblelm.text.constraints.schema.budget import Budget
+from nibblelm.text.constraints.schema.containers import NO_REPEATS
 from nibblelm.text.constraints.schema.narrowing import prepared_schema
 
 MAX_GRAMMAR_CHARACTERS = 100_000
@@ -35,19 +37,26 @@ def source_of(options: Options) -> str:
     return source
 
 
-def spaced_grammar(option: str, source: str) -> str:
-    """Matches one space and then the constraint, so that a reply's first token may carry one."""
+def spaced_grammar(option: str, source: str) -> tuple[str, list[dict[str, Any]]]:
+    """Matches one space and then the constraint, so that a reply's first token may carry one.
+
+    With it come those of its schemas that forbid repeats, which the grammar alone does not.
+    """
     reply: dict[str, Any]
+    schemas: list[dict[str, Any]] = []
     if option == "regex":
         reply = {"lark_grammar": f"start: /{regex_to_lark(source, _ASCII_CLASSES)}/"}
     elif option in ("grammar", "tools"):
-        reply = {"lark_grammar": "".join(_checked_lark(source))}
+        pieces = list(_checked_lark(source))
+        schemas = [it for it in pieces if isinstance(it, dict)]
+        text = "".join(it if isinstance(it, str) else json.dumps(it) for it in pieces)
+        reply = {"lark_grammar": text}
     else:
-        schema = prepared_schema(json.loads(source))
-        layout = {**JSON_LAYOUT, **schema.get("x-guidance", {})}
+        schemas = [schema := prepared_schema(json.loads(source), Budget())]
+        layout = {**JSON_LAYOUT, **schema["x-guidance"]}
         reply = {"json_schema": schema | {"x-guidance": layout}}
     parts = [{"lark_grammar": _SPACE_THEN_REPLY}, {"name": "reply", **reply}]
-    return json.dumps({"grammars": parts})
+    return json.dumps({"grammars": parts}), [it for it in schemas if NO_REPEATS in json.dumps(it)]
 
 
 def lark_expression(options: Options) -> str:
@@ -59,16 +68,16 @@ def lark_expression(options: Options) -> str:
     return f"%json {json.dumps({'x-guidance': JSON_LAYOUT, **(options.json_schema or {})})}"
 
 
-def _checked_lark(source: str) -> Iterator[str]:
+def _checked_lark(source: str) -> Iterator[str | dict[str, Any]]:
     """Its text in pieces, with each pattern and schema treated as if it had been given alone."""
-    done = 0
+    done, budget = 0, Budget()
     while lexeme := _LARK_LEXEME.search(source, done):
         yield source[done : lexeme.start()]
         text, done = lexeme[0], lexeme.end()
         if lexeme["regex"]:  # escape by escape, since its line breaks matter under the `x` flag
             text = re.sub(r"\\.", lambda escape: regex_to_lark(escape[0], _ASCII_CLASSES), text)
-        elif lexeme["json"]:
-            schema, done = json.JSONDecoder().raw_decode(source, done)
-            text += json.dumps(prepared_schema(schema))
         yield text
+        if lexeme["json"]:
+            schema, done = json.JSONDecoder().raw_decode(source, done)
+            yield prepared_schema(schema, budget)
     yield source[done:]

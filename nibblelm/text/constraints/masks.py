@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from nibblelm.text.constraints import grammar_trial
 from nibblelm.text.constraints.grammar import source_of, spaced_grammar
 from nibblelm.text.constraints.large_stack import call_in_thread
 from nibblelm.text.constraints.matchers import STACK_BYTES, CompiledGrammar, TokenSet, Vocabulary
+from nibblelm.text.constraints.repeats import JsonTokens, RepeatWatch
 from nibblelm.text.reasoning import THINK, Phase, Tags
 from nibblelm.text.tokenizer import Tokenizer, reply_bytes
 
@@ -34,8 +35,9 @@ class Constraint:
         phase: Phase,
         drops_space: bool,
         continues_text: bool,
+        json_tokens: JsonTokens | None,
     ) -> None:
-        self.grammar, self.vocabulary = grammar, vocabulary
+        self.grammar, self.vocabulary, self.json_tokens = grammar, vocabulary, json_tokens
         first = grammar.first_tokens
         # The text must be all that matched, unless a grammar lets it open with a thought.
         may_open_thought = (first & (vocabulary.starts_tag | vocabulary.starts_blank)).any()
@@ -67,6 +69,9 @@ class _Masker:
         has_thought = constraint.phase is Phase.THOUGHT
         self._thought_end = b"" if has_thought else None  # its last bytes, while it is open
         self._gap_left = MAX_GAP_TOKENS if has_thought else 0
+        grammar, json_tokens = constraint.grammar, constraint.json_tokens
+        in_grammar = grammar.option != "json_schema"
+        self._watch = json_tokens and RepeatWatch(grammar.watched, in_grammar, json_tokens)
 
     def mask(self, row: memoryview[Any], tokens: list[int]) -> None:
         logits = np.asarray(row)
@@ -85,6 +90,10 @@ class _Masker:
             allowed = constraint.first_tokens | vocabulary.blank
         else:
             allowed = constraint.first_tokens
+        if self._watch:
+            allowed = self._watch.without_repeats(allowed, tokens[self._start :])
+            if not allowed.any():
+                raise constraint.grammar.refusal("the reply can go on only by repeating an item.")
         np.putmask(logits, ~allowed, -np.inf)
 
     def _skip_thought_and_gap(self, tokens: list[int]) -> None:
@@ -112,6 +121,7 @@ class ConstraintCompiler:
         pieces = [reply_bytes(tokenizer, token) for token in range(vocab_size)]
         self._adds_first_space = tokenizer.adds_first_space
         self._vocabulary = _off_thread(lambda: Vocabulary(pieces, stop_ids, tags.closing))
+        self._json_tokens = cache(partial(JsonTokens, self._vocabulary.pieces))
         self._compiled = lru_cache(_CACHED_GRAMMARS)(partial(_compile, self._vocabulary))
 
     def compile(
@@ -130,14 +140,20 @@ class ConstraintCompiler:
             raise OptionError(grammar)
         grammar.wasted_seconds = 0
         drops_space = starts_text and self._adds_first_space
-        return Constraint(grammar, self._vocabulary, phase, drops_space, not starts_text)
+        json_tokens = self._json_tokens() if grammar.watched else None
+        return Constraint(
+            grammar, self._vocabulary, phase, drops_space, not starts_text, json_tokens
+        )
 
 
 def _compile(
     vocabulary: Vocabulary, option: str, source: str, _cache_scope: Hashable
 ) -> CompiledGrammar | str:
     """A refusal is returned, so that it is cached too: it may have taken seconds."""
-    grammar = spaced_grammar(option, source)
+    try:
+        grammar, watched = spaced_grammar(option, source)
+    except ValueError as error:
+        return f"{option} cannot be used: {error}"
     if not grammar_trial.fits_limits(grammar, len(vocabulary.pieces)):
         return (
             f"{option} cannot be used: compiling it is over the limit of "
@@ -146,7 +162,7 @@ def _compile(
         )
     try:
         with native_section():
-            return CompiledGrammar(option, grammar, vocabulary)
+            return CompiledGrammar(option, grammar, watched, vocabulary)
     except OptionError as error:
         return str(error)
 

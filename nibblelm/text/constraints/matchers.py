@@ -93,8 +93,10 @@ class CompiledGrammar:
     Its lexer is only a cache: it can be compiled again, and each reply catches up from its tokens.
     """
 
-    def __init__(self, option: str, grammar: str, vocabulary: Vocabulary) -> None:
-        self.option = option
+    def __init__(
+        self, option: str, grammar: str, watched: list[dict[str, Any]], vocabulary: Vocabulary
+    ) -> None:
+        self.option, self.watched = option, watched
         self.wasted_seconds = 0.0  # on masks that failed, since it was last asked for
         self._grammar, self._vocabulary = grammar, vocabulary
         self._lexer: _Lexer | None = self._compile()

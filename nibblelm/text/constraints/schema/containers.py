@@ -1,9 +1,8 @@
-"""Rules that stand in for `propertyNames` and `uniqueItems`."""
+"""Rules that stand in for `propertyNames` and `uniqueItems`, and make `minProperties` hold."""
 
 import json
 import math
-from itertools import combinations, permutations
-from typing import Any
+from typing import Any, TypedDict
 
 from nibblelm.text.constraints.schema.document import Document
 from nibblelm.text.constraints.schema.formats import format_rule
@@ -16,12 +15,23 @@ from nibblelm.text.constraints.schema.keywords import (
 )
 from nibblelm.text.constraints.schema.patterns import ANY, plain_patterns, within_lengths
 
-# Marks an array for `repeats.py`. It holds the possible items, or else the length of an item that
-# cannot grow into another.
 NO_REPEATS = "x-no-repeats"
 _UNLIMITED = 1 << 30
-_MAX_LISTED_SETS = 400  # the parser follows them all at once
 _MAX_LISTED_INTEGERS = 1000
+
+
+class NoRepeats(TypedDict):
+    """What a prepared schema holds under NO_REPEATS, for `repeats.py` to enforce."""
+
+    of_keys: bool
+    values: list[str]  # as `spelled`: an item that starts like one of these is one of them
+    full: int  # an item of this length may be unable to grow into another
+
+
+def spelled(value: Any) -> str:
+    """One spelling for all equal values."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return json.dumps(int(value) if is_whole else value, ensure_ascii=False)
 
 
 def key_rule(document: Document, names: Schema) -> Schema:
@@ -37,6 +47,7 @@ def key_rule(document: Document, names: Schema) -> Schema:
         raise OutOfReachError(f"{min(beyond)} cannot be enforced in this propertyNames.")
     if keys is not None:
         properties = {key: True for key in keys if isinstance(key, str)}
+        document.spend(len(str(properties)))
         return {"properties": properties, "additionalProperties": False}
     pattern = rules.get("pattern", format_rule(rules).get("pattern"))
     if {"minLength", "maxLength"} & rules.keys():
@@ -44,29 +55,41 @@ def key_rule(document: Document, names: Schema) -> Schema:
         pattern = within_lengths(pattern or f"^{ANY}*$", *lengths)
     if pattern is None:
         return True
+    document.spend(len(pattern))
     if len(patterns := plain_patterns(pattern)) > 1:
         raise OutOfReachError("a pattern in propertyNames cannot look ahead.")
     return {"patternProperties": {patterns[0]: True}, "additionalProperties": False}
 
 
-def set_rule(document: Document, array: dict[str, Any], is_watched: bool) -> Schema:
-    """Keeps an array's items distinct. No grammar can do that for all, but `repeats.py` can."""
-    is_tuple = "prefixItems" in array or isinstance(array.get("items"), list)
-    item = {} if is_tuple else _merged(document, array.get("items", True))
-    least, most = array.get("minItems", 0), array.get("maxItems", _UNLIMITED)
-    values = _few_values(item)
-    document.spend(len(values or []) // 10)
-    if most <= 1:
+def count_rule(schema: dict[str, Any]) -> Schema:
+    """A key that is written twice is read as one, so it must not count towards `minProperties`."""
+    if schema["minProperties"] <= len(schema.get("required", [])) + 1:
         return True
-    if is_watched and values and all(isinstance(it, str | int | None) for it in values):
-        return {NO_REPEATS: values, "maxItems": len(values)}
-    if is_watched and not values and item.get("type") in ("string", "integer"):
-        return {NO_REPEATS: _full_length(item)}
-    if values and (sets := _listed_sets(values, range(least, min(most, len(values)) + 1))):
-        document.spend(sum(map(len, sets)))
-        return {"enum": sets}
-    if least > 1:
-        raise OutOfReachError(f"uniqueItems cannot be enforced for {least} such items.")
+    is_free = not {"propertyNames", "patternProperties"} & schema.keys()
+    return {NO_REPEATS: NoRepeats(of_keys=True, values=[], full=_UNLIMITED if is_free else 0)}
+
+
+def set_rule(document: Document, schema: dict[str, Any]) -> Schema:
+    """Keeps an array's items distinct."""
+    array = _merged(document, schema)
+    is_tuple = "prefixItems" in array or isinstance(array.get("items"), list)
+    item = {"type": []} if is_tuple else _merged(document, array.get("items", True))
+    branches = [_merged(document, it) for it in item.get("anyOf", [])] or [item]
+    few = []
+    for branch in branches:
+        few.append(_few_values(branch))
+        document.spend(len(str(few[-1])))
+    if all(few):
+        values = sorted({value for each in few for value in each})
+        mark = NoRepeats(of_keys=False, values=values, full=_UNLIMITED)
+        return {NO_REPEATS: mark, "maxItems": len(values)}
+    kinds = {kind for it in branches if not listed_values(it) for kind in _types(it)}
+    if scalars := sorted(kinds & {"string", "integer", "number"}):
+        zero = [] if "number" in kinds else ["0"]  # no other integer starts with it
+        mark = NoRepeats(of_keys=False, values=zero, full=min(map(_full_length, branches)))
+        return {NO_REPEATS: mark, "items": {"type": scalars}}
+    if array.get("minItems", 0) > 1:
+        raise OutOfReachError("uniqueItems cannot be enforced for two or more such items.")
     return {"maxItems": 1}
 
 
@@ -82,18 +105,24 @@ def _merged(document: Document, schema: Schema) -> dict[str, Any]:
     return merged
 
 
-def _few_values(item: dict[str, Any]) -> list[Any] | None:
-    """Distinct values, among which are all that the item may be."""
+def _types(item: dict[str, Any]) -> list[str]:
+    """Those in which an item could be watched. One that may be anything could be a scalar."""
+    return ["string", "number"] if not item else listed_types(item) or []
+
+
+def _few_values(item: dict[str, Any]) -> list[str]:
+    """All that the item may be, or nothing if there are many or they are not plain."""
     values = listed_values(item)
-    if values is None and item.get("type") == "boolean":
-        values = [True, False]
+    if values is None and item.get("type") in ("boolean", "null"):
+        values = [True, False] if item["type"] == "boolean" else [None]
     if values is None and item.get("type") == "integer":
         low, high = _range(item)
         if high - low < _MAX_LISTED_INTEGERS:
-            values = list(range(math.ceil(low), math.floor(high) + 1))
+            step = item.get("multipleOf") or 1
+            values = [it for it in range(math.ceil(low), math.floor(high) + 1) if it % step == 0]
     if values is None or any(isinstance(it, list | dict) for it in values):
-        return None
-    return list({(isinstance(it, bool), it): it for it in values}.values())  # 1.0 is 1, true is not
+        return []
+    return [*map(spelled, values)]
 
 
 def _range(item: dict[str, Any]) -> tuple[float, float]:
@@ -102,21 +131,7 @@ def _range(item: dict[str, Any]) -> tuple[float, float]:
 
 
 def _full_length(item: dict[str, Any]) -> int:
-    if item["type"] == "integer":
-        high = _range(item)[1]
-        return _UNLIMITED if high == math.inf else len(json.dumps(math.floor(high)))
-    return 0 if "pattern" in item or format_rule(item) else item.get("maxLength", _UNLIMITED)
-
-
-def _listed_sets(values: list[Any], sizes: range) -> list[list[Any]]:
-    """In any order if there are few. Otherwise in the values' order, and the smallest first."""
-    if len(values) < _MAX_LISTED_SETS and sizes and sizes[-1] < 6:
-        count = sum(math.perm(len(values), size) for size in sizes)
-        if count <= _MAX_LISTED_SETS:
-            return [list(it) for size in sizes for it in permutations(values, size)]
-    sets: list[list[Any]] = []
-    for size in sizes:
-        if len(sets) + math.comb(len(values), size) > _MAX_LISTED_SETS:
-            return sets if size > 1 else []
-        sets += map(list, combinations(values, size))
-    return sets
+    if item.get("type") == "integer" and (high := _range(item)[1]) < math.inf:
+        return len(str(math.floor(high)))
+    is_shaped = "pattern" in item or format_rule(item)
+    return 0 if is_shaped else item.get("maxLength", _UNLIMITED)

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from nibblelm.text.constraints.schema.keywords import SHAPES, OutOfReachError, Schema, parts
+from nibblelm.text.constraints.schema.budget import Budget
+from nibblelm.text.constraints.schema.keywords import SHAPES, Schema, parts
 
-MAX_STEPS = 200_000  # about a second
 _BASE = "file:///schema"  # for a schema with no `$id`. Nothing is ever fetched.
 
 
 class Document:
-    def __init__(self, root: dict[str, Any]) -> None:
-        self._steps = 0
+    def __init__(self, root: dict[str, Any], budget: Budget) -> None:
+        self.spend = budget.spend
         self._parents: dict[int, tuple[Any, str]] = {}  # by `id`, since equal parts may differ
         self._bases: dict[int, str] = {}
         self._named: dict[str, dict[str, Any]] = {_BASE: root}
@@ -66,15 +66,6 @@ class Document:
                 pending += part.get("allOf", [])
                 pending += [self.target(part)] if "$ref" in part else []
 
-    def spend(self, steps: int = 1) -> None:
-        """Rewriting runs in the caller's process, so it meters its own work."""
-        self._steps += steps
-        if self._steps > MAX_STEPS:
-            raise ValueError(
-                f"it is over the limit of {MAX_STEPS:,} steps to rewrite. Use fewer branches in "
-                "oneOf, and fewer uses of not and uniqueItems."
-            )
-
     def _index(self, schema: dict[str, Any], base: str) -> None:
         pending = [(schema, base)]
         for part, base in pending:
@@ -87,8 +78,7 @@ class Document:
             for key in part.keys() & SHAPES.keys():
                 if not isinstance(part[key], SHAPES[key][0]):
                     raise ValueError(f"at {self.place(part)}, {key} must be {SHAPES[key][1]}.")
-            if len(base) > 2000:
-                raise OutOfReachError("$id is over 2,000 characters long.", self.place(part))
+            self.spend(len(base))
             pending += [(inner, base) for inner, _ in parts(part)]
 
 

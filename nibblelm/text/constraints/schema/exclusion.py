@@ -27,6 +27,7 @@ def are_apart(
     document: Document, ours: Schema, theirs: Schema, tags: frozenset[str], depth: int = 0
 ) -> bool:
     """Whether it is plain that no value matches both, once ours requires the properties `tags`."""
+    document.spend()
     if ours is False or theirs is False:
         return True
     if depth > _MAX_DEPTH:
@@ -40,10 +41,8 @@ def are_apart(
             if not _types(one) & _types(other):
                 return True
             values, other_values = listed_values(one), listed_values(other)
-            if values is not None and other_values is not None:
-                document.spend(len(values) * len(other_values) // 50)
-                if not any(value in other_values for value in values):
-                    return True
+            if values and other_values and _are_distinct(values, other_values):
+                return True
             if _types(one) & _types(other) == {"object"}:
                 present = [*one.get("required", []), *other.get("required", [])]
                 for name in [*sorted(tags & one.get("properties", {}).keys()), *present]:
@@ -96,9 +95,15 @@ def _ways_to_fail(
         elif value:
             yield {"type": kind, f"max{key[3:]}": value - 1}
     elif key == "properties" and depth < _MAX_DEPTH:
+        beyond = None
         for name, part in value.items():
-            wrong = opposite(document, part, depth + 1)
-            yield {"type": "object", "properties": {name: wrong}, "required": [name]}
+            try:
+                wrong = opposite(document, part, depth + 1)
+                yield {"type": "object", "properties": {name: wrong}, "required": [name]}
+            except OutOfReachError as error:
+                beyond = error
+        if beyond:
+            raise beyond
     elif key in ("anyOf", "oneOf") and depth < _MAX_DEPTH:
         yield {"allOf": [opposite(document, branch, depth + 1) for branch in value]}
     else:
@@ -122,6 +127,14 @@ def _types(schema: dict[str, Any]) -> set[str]:
     types = {"number" if it == "integer" else it for it in listed_types(schema) or _TYPES.values()}
     values = listed_values(schema)
     return types if values is None else types & {_TYPES[kind] for kind in set(map(type, values))}
+
+
+def _are_distinct(values: list[Any], others: list[Any]) -> bool:
+    """Arrays and objects count as all alike, which errs on the safe side."""
+    ours, theirs = (
+        {() if isinstance(it, list | dict) else it for it in each} for each in (values, others)
+    )
+    return ours.isdisjoint(theirs)
 
 
 def _property(schema: dict[str, Any], name: str) -> Schema:

@@ -1,5 +1,6 @@
 """Patterns for the values of `format`, where llguidance has none or allows too much."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from nibblelm.text.constraints.schema.keywords import listed_values
@@ -25,11 +26,12 @@ _BYTE = "(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _GROUP = f"{_HEX}{{1,4}}"
 _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
 
-_LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
-_DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
+_LABEL_END = "(?:-?[a-zA-Z0-9]){0,31}"
+_LABEL = f"[a-zA-Z0-9]{_LABEL_END}"
+_DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,24}}"
 _EMAIL = rf"[a-zA-Z0-9_+-]+(?:[.'][a-zA-Z0-9_+-]+)*@{_DOMAIN}"
 _PORT = "(?:[0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
-_HOST = rf"(?:(?:{_LABEL}\.)*[a-zA-Z][a-zA-Z0-9]*(?:-[a-zA-Z0-9]+)*|{_IPV4})(?::{_PORT})?"
+_HOST = rf"(?:(?:{_LABEL}\.)*[a-zA-Z]{_LABEL_END}|{_IPV4})(?::{_PORT})?"
 _IN_URL = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 _PATH = f"(?:[/?]{_IN_URL}*)?(?:#{_IN_URL}*)?"
 _URL = (
@@ -40,8 +42,16 @@ _URL = (
 _SIX_BITS = "[a-zA-Z0-9+/]"
 _BASE64 = f"(?:{_SIX_BITS}{{4}})*(?:{_SIX_BITS}[AQgw]==|{_SIX_BITS}{{2}}[AEIMQUYcgkosw048]=)?"
 
+# Regular expressions that every dialect reads alike, with groups two deep.
+_ESCAPED = r"\\[dDwWsS.^$|?*+()\[\]{}\\/-]"
+_CLASS = rf"\[\^?(?:[^\[\]\\^&|~-]|{_ESCAPED}|a-[b-z]|A-[B-Z]|[01]-[1-9])+(?:\]|-\])"
+_REPEAT = r"(?:[?*+]|\{[0-9]{1,2},?\}|\{[0-4],[4-9]\}|\{[0-9],[1-9][0-9]\})?"
+_REGEX = rf"(?:(?:[^\^$|?*+()\[\]{{}}\\]|{_ESCAPED}|{_CLASS}){_REPEAT}|[|^$])"
+for _ in range(2):
+    _REGEX = rf"(?:{_REGEX}|\((?:\?:)?{_REGEX}*\){_REPEAT})"
 
-def _any_of(choices: Any) -> str:
+
+def _any_of(choices: Iterable[object]) -> str:
     return f"(?:{'|'.join(map(str, choices))})"
 
 
@@ -92,6 +102,7 @@ _USUAL = {
     },
     "base64": _BASE64,
     "base64url": _BASE64.replace("+/", "_-"),
+    "regex": f"{_REGEX}*",
     "fraction": r"-?[0-9]+(?:/[1-9][0-9]*|\.[0-9]+)?",
 }
 

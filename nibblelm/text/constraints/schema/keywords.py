@@ -10,13 +10,13 @@ WITH_SCHEMAS = {  # one, or a list
     *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
     *("additionalProperties", "unevaluatedProperties"),
 }
-WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas"}
+WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
 BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 WITH_VALUES = {
     *("type", "const", "enum", "$ref", "$dynamicRef", "$recursiveRef"),
     *(*BOUNDS, "multipleOf", "minLength", "maxLength", "pattern", "format"),
     *("minItems", "maxItems", "uniqueItems", "minContains", "maxContains"),
-    *("required", "minProperties", "maxProperties", "dependencies", "dependentRequired"),
+    *("required", "minProperties", "maxProperties", "dependentRequired"),
 }
 CONSTRAINING = WITH_SCHEMAS | WITH_NAMED_SCHEMAS | WITH_VALUES
 DEFINITIONS = {"$defs", "definitions"}
@@ -34,12 +34,12 @@ _COUNTS = [
 SHAPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(WITH_SCHEMAS, (dict | bool, "a schema")),
     **dict.fromkeys(WITH_NAMED_SCHEMAS, (dict, "an object")),
-    **dict.fromkeys(["dependencies", "dependentRequired"], (dict, "an object")),
     **dict.fromkeys(["allOf", "anyOf", "oneOf", "prefixItems"], (list, "an array")),
     **dict.fromkeys(["enum", "required"], (list, "an array")),
     **dict.fromkeys(["$ref", "pattern", "format"], (str, "a string")),
     **dict.fromkeys([*BOUNDS, "multipleOf"], (int | float, "a number")),
     **dict.fromkeys(_COUNTS, (int, "an integer")),
+    "dependentRequired": (dict, "an object"),
     "items": (dict | bool | list, "a schema"),
     "type": (str | list, "a string or an array"),
     "uniqueItems": (bool, "true or false"),

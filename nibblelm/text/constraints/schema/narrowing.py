@@ -7,8 +7,9 @@ that implies the keyword. So a rewrite may allow fewer values than the original,
 from collections.abc import Iterator
 from typing import Any
 
+from nibblelm.text.constraints.schema.budget import Budget
 from nibblelm.text.constraints.schema.checks import checked_schema
-from nibblelm.text.constraints.schema.containers import key_rule, set_rule
+from nibblelm.text.constraints.schema.containers import count_rule, key_rule, set_rule
 from nibblelm.text.constraints.schema.document import Document
 from nibblelm.text.constraints.schema.exclusion import are_apart, opposite
 from nibblelm.text.constraints.schema.formats import format_rule
@@ -23,23 +24,28 @@ _COPIED = {
 }
 _REFUSED = {"$dynamicRef", "$recursiveRef", "maxContains"}
 _REFUSED_UNLESS_TRUE = {"unevaluatedItems", "unevaluatedProperties"}
+# How pydantic writes a dict whose keys must all match, though the schema lets others in.
+_PATTERNED_DICT = {"type", "patternProperties", "minProperties", "maxProperties"}
+# No `\u`: llguidance would take "\u0061" for another key than "a", and allow it any value.
+_ESCAPES = 'nrbtf"\\'
 _LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
+_PART_CHARACTERS = 20
 _MAX_OPEN_REFERENCES = 30  # a longer chain waits its turn, since Python's stack is short
 
 
-def prepared_schema(given: dict[str, Any], is_watched: bool = False) -> dict[str, Any]:
-    """The schema to give llguidance. Raises ValueError, with the place, if there is none.
+def prepared_schema(given: dict[str, Any], budget: Budget) -> dict[str, Any]:
+    """The schema to give llguidance, and to `repeats.py` if it has a NO_REPEATS mark.
 
-    `is_watched` says that `repeats.py` will watch the reply, so that sets need no narrowing.
+    Raises ValueError, with the keyword and its place, if there is none.
     """
     schema = checked_schema(given)
-    layout = {"x-guidance": schema["x-guidance"]} if "x-guidance" in schema else {}
-    return _Narrower(schema, is_watched and not layout).whole() | layout
+    settings = {"json_allowed_escapes": _ESCAPES, **schema.get("x-guidance", {})}
+    return _Narrower(schema, budget).whole() | {"x-guidance": settings}
 
 
 class _Narrower:
-    def __init__(self, root: dict[str, Any], is_watched: bool) -> None:
-        self._root, self._document, self._is_watched = root, Document(root), is_watched
+    def __init__(self, root: dict[str, Any], budget: Budget) -> None:
+        self._root, self._document = root, Document(root, budget)
         self._names: dict[tuple[int, Tags], str] = {}
         self._definitions: dict[str, Schema] = {}
         self._failures: dict[str, OutOfReachError] = {}
@@ -58,7 +64,7 @@ class _Narrower:
             return schema
         if not isinstance(schema, dict):
             raise ValueError(f"{str(schema)[:80]!r} stands where a schema should.")
-        self._document.spend(1 + len(schema.get("enum", [])) // 50)
+        self._document.spend(_PART_CHARACTERS)
         try:
             narrowed = dict(self._kept_keywords(schema, tags))
             rules = [rule for rule in self._rules(schema, tags) if rule not in (True, {})]
@@ -68,10 +74,12 @@ class _Narrower:
             ) from None
         if missing := tags & schema.get("properties", {}).keys() - {*schema.get("required", [])}:
             narrowed["required"] = [*schema.get("required", []), *sorted(missing)]
-        if schema.get("patternProperties") and "properties" not in schema:
-            # This is how pydantic writes a dict whose keys must all match.
-            is_whole = not {"required", "allOf", "$ref"} & schema.keys()
-            narrowed.setdefault("additionalProperties", not is_whole)
+        if (
+            "patternProperties" in narrowed
+            and narrowed.keys() <= _PATTERNED_DICT
+            and "type" in schema
+        ):
+            narrowed["additionalProperties"] = False
         if rules:
             narrowed["allOf"] = [*narrowed.get("allOf", []), *rules]
         return narrowed
@@ -80,6 +88,7 @@ class _Narrower:
         """In their order, which decides the order of an object's properties."""
         for key, value in schema.items():
             if key in _COPIED:
+                self._document.spend(len(str(value)))
                 yield key, value
             elif key in BOUNDS:
                 is_lower = key.endswith("inimum")
@@ -91,6 +100,7 @@ class _Narrower:
             elif key == "anyOf":
                 yield key, self._union(value, tags)
             elif key in ("properties", "patternProperties"):
+                self._document.spend(sum(map(len, value)))
                 yield key, {name: self._narrow(part) for name, part in value.items()}
             elif key in ("prefixItems", "items") and isinstance(value, list):  # draft 7's tuple too
                 yield "prefixItems", [self._narrow(part) for part in value]
@@ -104,17 +114,22 @@ class _Narrower:
     def _rules(self, schema: dict[str, Any], tags: Tags) -> Iterator[Schema]:
         document = self._document
         if rule := format_rule(schema):
-            document.spend(len(rule.get("pattern", "")) // 20)
+            document.spend(len(rule.get("pattern", "")))
             yield rule
         if "pattern" in schema:
-            document.spend(len(schema["pattern"]) // 5)
+            document.spend(len(schema["pattern"]))
             yield from ({"pattern": it} for it in plain_patterns(schema["pattern"]))
+        for pattern in schema.get("patternProperties", {}):
+            if plain_patterns(pattern) != [pattern]:
+                raise OutOfReachError(f"the key pattern {pattern[:80]!r} cannot look ahead.")
         if "propertyNames" in schema:
             yield key_rule(document, schema["propertyNames"])
+        if "minProperties" in schema:
+            yield count_rule(schema)
         if schema.get("uniqueItems"):
-            yield set_rule(document, schema, self._is_watched)
+            yield set_rule(document, schema)
         if "contains" in schema and (count := schema.get("minContains", 1)):
-            document.spend(abs(count))
+            document.spend(abs(count) * _PART_CHARACTERS)
             yield self._narrow({"prefixItems": [schema["contains"]] * count, "minItems": count})
         if "oneOf" in schema:
             yield self._one_of(schema, tags)
@@ -126,6 +141,7 @@ class _Narrower:
             yield {"anyOf": self._union([holds, fails], tags)}
         for key in ("dependencies", "dependentRequired", "dependentSchemas"):
             for name, needs in schema.get(key, {}).items():
+                document.spend(len(name))
                 needs = {"required": needs} if isinstance(needs, list) else needs
                 yield {"anyOf": [{"properties": {name: False}}, self._narrow(needs, tags)]}
 
