@@ -142,6 +142,7 @@ FIELDS = {
     "Counter": collections.Counter[str],
     "dict by int": dict[int, str],
     "dict by Enum": dict[Colour, int],
+    "small dict by Enum": limited(dict[Colour, int], min_length=2, max_length=2),
     "dict by IntEnum": dict[Level, int],
     "dict by Literal": dict[Literal["a", "b"], int],
     "dict by UUID": dict[uuid.UUID, int],

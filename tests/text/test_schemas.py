@@ -91,6 +91,7 @@ def test_replies_match_random_schemas(count):
         ("set of int", [[10, 1, 0, 100, -1]]),
         ("set of Enum", [["blue", "red", "green"], ["green"]]),
         ("dict by Enum", [{"red": 1, "blue": 2}]),
+        ("small dict by Enum", [{"blue": 1, "red": 2}]),
         ("dict by date", [{"2024-02-29": 1, "1999-12-31": 2}]),
         ("discriminated union", [{"kind": "cat"}, {"kind": "puppy", "born": "2000-02-29"}]),
         ("recursive discriminated union", [{"kind": "sum", "left": {"kind": "fish"}}]),
@@ -183,6 +184,7 @@ def test_a_set_is_watched_inside_a_grammar(lead):
         {"anyOf": [{"enum": ["a", "b"]}, {"type": "null"}]},
         INTEGER | {"minimum": -2, "maximum": 12, "multipleOf": 2},
         STRING | {"maxLength": 1},
+        STRING | {"pattern": "^a+$"},
         INTEGER,
     ],
 )

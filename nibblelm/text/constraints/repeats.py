@@ -83,7 +83,7 @@ class RepeatWatch:
         for token in tokens[self._read :]:
             self._readings, self._read = self._after(pieces[token]), self._read + 1
         allowed = allowed.copy()
-        for token in np.flatnonzero(allowed & self._suspects()):
+        for token in np.flatnonzero(allowed & self._suspects()).tolist():
             try:
                 allowed[token] = not any(map(_is_cornered, self._after(pieces[token])))
             except _RepeatError:

@@ -13,7 +13,7 @@ from nibblelm.text.constraints.schema.keywords import (
     listed_types,
     listed_values,
 )
-from nibblelm.text.constraints.schema.patterns import ANY, plain_patterns, within_lengths
+from nibblelm.text.constraints.schema.patterns import ANY, literal, plain_patterns, within_lengths
 
 NO_REPEATS = "x-no-repeats"
 _UNLIMITED = 1 << 30
@@ -34,8 +34,9 @@ def spelled(value: Any) -> str:
     return json.dumps(int(value) if is_whole else value, ensure_ascii=False)
 
 
-def key_rule(document: Document, names: Schema) -> Schema:
-    """Holds an object's keys to the schema `names`, and leaves its values free."""
+def key_rule(document: Document, schema: dict[str, Any]) -> Schema:
+    """Holds an object's keys to its `propertyNames`, and leaves its values free."""
+    names = schema["propertyNames"]
     rules = _merged(document, names)
     if "anyOf" in rules and all(listed_values(it) for it in rules["anyOf"] if it is not False):
         rules["enum"] = [key for it in rules.pop("anyOf") if it for key in listed_values(it) or []]
@@ -46,9 +47,8 @@ def key_rule(document: Document, names: Schema) -> Schema:
     if beyond := rules.keys() - supported - {"type", "format"}:
         raise OutOfReachError(f"{min(beyond)} cannot be enforced in this propertyNames.")
     if keys is not None:
-        properties = {key: True for key in keys if isinstance(key, str)}
-        document.spend(len(str(properties)))
-        return {"properties": properties, "additionalProperties": False}
+        document.spend(len(str(keys)))
+        return _listed_keys(schema, [key for key in keys if isinstance(key, str)])
     pattern = rules.get("pattern", format_rule(rules).get("pattern"))
     if {"minLength", "maxLength"} & rules.keys():
         lengths = rules.get("minLength", 0), rules.get("maxLength")
@@ -61,12 +61,25 @@ def key_rule(document: Document, names: Schema) -> Schema:
     return {"patternProperties": {patterns[0]: True}, "additionalProperties": False}
 
 
+def _listed_keys(schema: dict[str, Any], keys: list[str]) -> Schema:
+    if not (keys and {"minProperties", "maxProperties"} & schema.keys()):
+        return {"properties": dict.fromkeys(keys, True), "additionalProperties": False}
+    return {  # llguidance cannot count optional properties
+        "patternProperties": {f"^(?:{'|'.join(map(literal, keys))})$": True},
+        "additionalProperties": False,
+        "maxProperties": len({*keys}),
+        NO_REPEATS: NoRepeats(of_keys=True, values=[*map(spelled, keys)], full=_UNLIMITED),
+    }
+
+
 def count_rule(schema: dict[str, Any]) -> Schema:
     """A key that is written twice is read as one, so it must not count towards `minProperties`."""
     if schema["minProperties"] <= len(schema.get("required", [])) + 1:
         return True
-    is_free = not {"propertyNames", "patternProperties"} & schema.keys()
-    return {NO_REPEATS: NoRepeats(of_keys=True, values=[], full=_UNLIMITED if is_free else 0)}
+    keys = schema.get("propertyNames", {})
+    is_free = isinstance(keys, dict) and "patternProperties" not in schema
+    full = _full_length(keys) if is_free else 0
+    return {NO_REPEATS: NoRepeats(of_keys=True, values=[], full=full)}
 
 
 def set_rule(document: Document, schema: dict[str, Any]) -> Schema:
@@ -133,5 +146,5 @@ def _range(item: dict[str, Any]) -> tuple[float, float]:
 def _full_length(item: dict[str, Any]) -> int:
     if item.get("type") == "integer" and (high := _range(item)[1]) < math.inf:
         return len(str(math.floor(high)))
-    is_shaped = "pattern" in item or format_rule(item)
-    return 0 if is_shaped else item.get("maxLength", _UNLIMITED)
+    is_open_ended = item.get("pattern", "*$").endswith(("*$", "+$")) and not format_rule(item)
+    return item.get("maxLength", _UNLIMITED) if is_open_ended else 0

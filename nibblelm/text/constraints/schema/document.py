@@ -36,17 +36,7 @@ class Document:
     def target(self, part: dict[str, Any]) -> Schema:
         """What its `$ref` points to."""
         address, fragment = _located(self._bases[id(part)], part["$ref"])
-        found: Any
-        try:
-            if fragment[:1] in ("", "/"):
-                found = self._named[address]
-                for key in unquote(fragment).split("/")[1:]:
-                    key = key.replace("~1", "/").replace("~0", "~")
-                    found = found[int(key) if isinstance(found, list) else key]
-            else:
-                found = self._named[f"{address}#{fragment}"]
-        except (LookupError, TypeError, ValueError):
-            found = None
+        found = self._find(address, fragment)
         if not isinstance(found, dict | bool):
             raise ValueError(
                 f"at {self.place(part)}, the $ref {part['$ref'][:80]!r} is no part of this schema."
@@ -65,6 +55,18 @@ class Document:
                 yield part
                 pending += part.get("allOf", [])
                 pending += [self.target(part)] if "$ref" in part else []
+
+    def _find(self, address: str, fragment: str) -> object:
+        if fragment[:1] not in ("", "/"):
+            return self._named.get(f"{address}#{fragment}")
+        try:
+            found: Any = self._named[address]
+            for key in unquote(fragment).split("/")[1:]:
+                key = key.replace("~1", "/").replace("~0", "~")
+                found = found[int(key) if isinstance(found, list) else key]
+        except (LookupError, TypeError, ValueError):
+            return None
+        return found
 
     def _index(self, schema: dict[str, Any], base: str) -> None:
         pending = [(schema, base)]

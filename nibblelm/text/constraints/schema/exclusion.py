@@ -14,7 +14,7 @@ from nibblelm.text.constraints.schema.keywords import (
 from nibblelm.text.constraints.schema.patterns import none_of
 
 _MAX_DEPTH = 8  # a recursive schema has no bottom
-_TYPES = {
+_TYPES: dict[type, str] = {
     **{type(None): "null", bool: "boolean", int: "number", float: "number"},
     **{str: "string", list: "array", dict: "object"},
 }

@@ -29,13 +29,13 @@ _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
 _LABEL_END = "(?:-?[a-zA-Z0-9]){0,31}"
 _LABEL = f"[a-zA-Z0-9]{_LABEL_END}"
 _DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,24}}"
-_EMAIL = rf"[a-zA-Z0-9_+-]+(?:[.'][a-zA-Z0-9_+-]+)*@{_DOMAIN}"
+_EMAIL = rf"[a-zA-Z0-9_+-](?:[.']?[a-zA-Z0-9_+-]){{0,31}}@{_DOMAIN}"
 _PORT = "(?:[0-9]{1,4}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5])"
 _HOST = rf"(?:(?:{_LABEL}\.)*[a-zA-Z]{_LABEL_END}|{_IPV4})(?::{_PORT})?"
 _IN_URL = f"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
 _PATH = f"(?:[/?]{_IN_URL}*)?(?:#{_IN_URL}*)?"
 _URL = (
-    f"[a-z][a-z0-9+.-]*://(?:[a-zA-Z0-9._~:-]+@)?{_HOST}{_PATH}|file:///{_IN_URL}*"
+    f"[a-z][a-z0-9+.-]{{0,30}}://(?:[a-zA-Z0-9._~:-]+@)?{_HOST}{_PATH}|file:///{_IN_URL}*"
     f"|(?:mailto|urn|tel|data):[a-zA-Z0-9+]{_IN_URL}*"
 )
 

@@ -4,6 +4,7 @@ Each keyword that it lacks gives way to a *rule*: a schema that the value must m
 that implies the keyword. So a rewrite may allow fewer values than the original, but never others.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,7 +95,7 @@ class _Narrower:
                 is_lower = key.endswith("inimum")
                 yield key, max(value, -_LARGEST_BOUND) if is_lower else min(value, _LARGEST_BOUND)
             elif key == "$ref":
-                yield key, self._reference(self._document.target(schema), tags)
+                yield key, self._reference(schema, tags)
             elif key == "allOf":
                 yield key, [self._narrow(part, tags) for part in value]
             elif key == "anyOf":
@@ -123,7 +124,7 @@ class _Narrower:
             if plain_patterns(pattern) != [pattern]:
                 raise OutOfReachError(f"the key pattern {pattern[:80]!r} cannot look ahead.")
         if "propertyNames" in schema:
-            yield key_rule(document, schema["propertyNames"])
+            yield key_rule(document, schema)
         if "minProperties" in schema:
             yield count_rule(schema)
         if schema.get("uniqueItems"):
@@ -168,9 +169,11 @@ class _Narrower:
             alone.append({"allOf": [branch, *({"not": it} for it in rivals)]} if rivals else branch)
         return {"anyOf": self._union(alone, tags)}
 
-    def _reference(self, target: Schema, tags: Tags) -> str:
+    def _reference(self, schema: dict[str, Any], tags: Tags) -> str:
+        target = self._document.target(schema)
         if (id(target), tags) not in self._names:
-            name = self._names[id(target), tags] = str(len(self._names))
+            title = re.sub(r"\W", "", schema["$ref"].rpartition("/")[2], flags=re.ASCII)[:40]
+            name = self._names[id(target), tags] = f"{title}-{len(self._names)}"  # for errors
             if self._open_references < _MAX_OPEN_REFERENCES:
                 self._define(name, target, tags)
             else:

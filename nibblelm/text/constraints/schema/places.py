@@ -28,7 +28,7 @@ class Place:
 
     @classmethod
     def of(cls, schemas: list[dict[str, Any]], at_any_depth: bool) -> "Place":
-        roots = [(schema, schema.get("$defs", {})) for schema in schemas]
+        roots: list[_Part] = [(schema, schema.get("$defs", {})) for schema in schemas]
         return cls(roots, roots if at_any_depth else [], {})
 
     def inner(self, key: str | int) -> "Place":
