@@ -38,8 +38,11 @@ def key_rule(document: Document, schema: dict[str, Any]) -> Schema:
     """Holds an object's keys to its `propertyNames`, and leaves its values free."""
     names = schema["propertyNames"]
     rules = _merged(document, names)
-    if "anyOf" in rules and all(listed_values(it) for it in rules["anyOf"] if it is not False):
-        rules["enum"] = [key for it in rules.pop("anyOf") if it for key in listed_values(it) or []]
+    if rules.keys() - {"type"} == {"anyOf"}:  # as zod writes a union of literals
+        branches = [_merged(document, it) for it in rules["anyOf"]]
+        if all(_is_only_listed_strings(it) for it in branches):
+            rules["enum"] = [key for it in branches for key in listed_values(it) or []]
+            del rules["anyOf"]
     if names is False or "string" not in (listed_types(rules) or ["string"]):
         return {"maxProperties": 0}
     keys = listed_values(rules)
@@ -59,6 +62,11 @@ def key_rule(document: Document, schema: dict[str, Any]) -> Schema:
     if len(patterns := plain_patterns(pattern)) > 1:
         raise OutOfReachError("a pattern in propertyNames cannot look ahead.")
     return {"patternProperties": {patterns[0]: True}, "additionalProperties": False}
+
+
+def _is_only_listed_strings(rules: dict[str, Any]) -> bool:
+    is_string = rules.get("type", "string") == "string"
+    return is_string and rules.keys() - {"type"} in ({"const"}, {"enum"})
 
 
 def _listed_keys(schema: dict[str, Any], keys: list[str]) -> Schema:

@@ -67,7 +67,9 @@ def parts(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], bool]]:
 
 
 def listed_values(schema: dict[str, Any]) -> list[Any] | None:
-    return [schema["const"]] if "const" in schema else schema.get("enum")
+    if "const" in schema:
+        return [it for it in schema.get("enum", [schema["const"]]) if it == schema["const"]]
+    return schema.get("enum")
 
 
 def listed_types(schema: dict[str, Any]) -> list[str] | None:

@@ -4,6 +4,7 @@ Each keyword that it lacks gives way to a *rule*: a schema that the value must m
 that implies the keyword. So a rewrite may allow fewer values than the original, but never others.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -27,8 +28,10 @@ _REFUSED = {"$dynamicRef", "$recursiveRef", "maxContains"}
 _REFUSED_UNLESS_TRUE = {"unevaluatedItems", "unevaluatedProperties"}
 # How pydantic writes a dict whose keys must all match, though the schema lets others in.
 _PATTERNED_DICT = {"type", "patternProperties", "minProperties", "maxProperties"}
-# No `\u`: llguidance would take "\u0061" for another key than "a", and allow it any value.
-_ESCAPES = 'nrbtf"\\'
+# With `\u` escapes, llguidance takes "\u0061" for another key than "a", and allows it any value.
+# Without them, it drops a control character from a fixed text. So they are on only where needed.
+_PLAIN_ESCAPES = {"json_allowed_escapes": 'nrbtf"\\'}
+_MAY_NAME_CONTROLS = re.compile(r"\\u00(?:[01]|7f)|\\\\[xuUav0]")  # as JSON, or in a pattern
 _LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
 _PART_CHARACTERS = 20
 _MAX_OPEN_REFERENCES = 30  # a longer chain waits its turn, since Python's stack is short
@@ -40,8 +43,9 @@ def prepared_schema(given: dict[str, Any], budget: Budget) -> dict[str, Any]:
     Raises ValueError, with the keyword and its place, if there is none.
     """
     schema = checked_schema(given)
-    settings = {"json_allowed_escapes": _ESCAPES, **schema.get("x-guidance", {})}
-    return _Narrower(schema, budget).whole() | {"x-guidance": settings}
+    narrowed = _Narrower(schema, budget).whole()
+    escapes = {} if _MAY_NAME_CONTROLS.search(json.dumps(narrowed)) else _PLAIN_ESCAPES
+    return narrowed | {"x-guidance": {**escapes, **schema.get("x-guidance", {})}}
 
 
 class _Narrower:

@@ -70,7 +70,7 @@ def _members(lexeme: str) -> str:
 
 
 def literal(text: str) -> str:
-    return "".join(it if it.isalnum() else f"\\x{{{ord(it):x}}}" for it in text)
+    return re.sub(r"[\\.+*?()|\[\]{}^$&~-]", r"\\\g<0>", text)
 
 
 def none_of(texts: list[str]) -> str:
