@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 
 __all__ = [
+    "AsyncStream",
     "Completion",
     "Manifest",
     "Model",
@@ -22,6 +23,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from nibblelm.artifact.manifest import Manifest
+    from nibblelm.runtime.async_stream import AsyncStream
     from nibblelm.runtime.completion import Completion, Stream
     from nibblelm.runtime.model import Model, load
     from nibblelm.verify.check import check
@@ -35,8 +37,8 @@ else:
             return import_module("importlib.metadata").version(__name__)
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = "verify.check" if name == "check" else "runtime.model"
-        return getattr(import_module(f"nibblelm.{home}"), name)
+        homes = {"check": "verify.check", "AsyncStream": "runtime.async_stream"}
+        return getattr(import_module(f"nibblelm.{homes.get(name, 'runtime.model')}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

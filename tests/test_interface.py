@@ -52,6 +52,12 @@ def python_names(model):
                 yield from arguments(name, value)
             elif issubclass(value, Exception):
                 yield f"{name} < {value.__base__.__name__}"
+    if nibblelm.__version__:
+        yield "nibblelm.__version__"
+    yield from (f"AsyncStream.{it}" for it in vars(nibblelm.AsyncStream) if it[0] != "_")
+    error = nibblelm.PromptTooLongError("", 1, 2)
+    own = {*dir(error)} - {*dir(Exception)}
+    yield from (f"PromptTooLongError.{it}" for it in own if it[0] != "_")
     yield from (f"option {option.name}={option.default!r}" for option in fields(Options))
 
     stream = model.stream([1], max_new_tokens=4, logprobs=1, ignore_eos=True, seed=0)

@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     profile.add_flag(parser)
     flags.add_template(parser)
     flags.add_sampling(parser)
+    target.add_prompt_cache(parser)
     target.add_arguments(parser)
 
 

@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_json(parser, "each completion")
     flags.add_sampling(parser, temperature=0.8, top_k=200)
     profile.add_flag(parser)
+    target.add_prompt_cache(parser)
     target.add_arguments(parser)
 
 

@@ -62,6 +62,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     flags.add_template(parser)
     flags.add_sampling(parser)
+    target.add_prompt_cache(parser)
     target.add_arguments(parser)
 
 

@@ -61,6 +61,12 @@ def add_arguments(parser: ArgumentParser) -> Action:
     return positional
 
 
+def add_prompt_cache(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("prompt cache").add_argument
+    add("--prompt-cache", metavar="DIR", help="keep prompts' prefixes here, for later runs")
+    add("--prompt-cache-size", type=flags.positive, metavar="MB", help="its limit (default: 1000)")
+
+
 def add_artifact(parser: ArgumentParser) -> None:
     """For the commands that take an exported file, and no MODEL."""
     parser.add_argument(
@@ -161,7 +167,13 @@ def _file_loader(args: Namespace) -> Callable[..., Model]:
     # A profile is of one token at a time, unless speculation is asked for.
     speculate = bool(args.speculate) if getattr(args, "profile", False) else args.speculate
     return partial(
-        nibblelm.load, resolve(args), kv_cache=args.kv_cache, speculate=speculate, draft=draft
+        nibblelm.load,
+        resolve(args),
+        kv_cache=args.kv_cache,
+        speculate=speculate,
+        draft=draft,
+        prompt_cache=getattr(args, "prompt_cache", None),
+        prompt_cache_size=getattr(args, "prompt_cache_size", None),
     )
 
 
@@ -171,8 +183,8 @@ def _eager_loader(args: Namespace) -> Callable[..., Model]:
     for flag in ("quantize", "calibrate", "kv-cache"):
         if getattr(args, flag.replace("-", "_")) is not None:
             raise flags.UsageError(f"--eager runs the float model. Leave out either it or --{flag}")
-    for flag in ("speculate", "draft"):
-        if getattr(args, flag):
+    for flag in ("speculate", "draft", "prompt-cache", "prompt-cache-size"):
+        if getattr(args, flag.replace("-", "_"), None):
             raise flags.UsageError(
                 f"--{flag} is for exported files. Leave out either it or --eager"
             )

@@ -6,9 +6,11 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from nibblelm.artifact.manifest import Manifest, with_template
 from nibblelm.artifact.reader import Artifact
@@ -20,6 +22,7 @@ from nibblelm.runtime.capacity import choose_capacity
 from nibblelm.runtime.completion import Completion, Stream
 from nibblelm.runtime.engine.drafters import choose_drafter
 from nibblelm.runtime.engine.loop import Engine
+from nibblelm.runtime.engine.saved_prefixes import SavedPrefixes, open_saved_prefixes
 from nibblelm.runtime.engine.speculation import Drafter, Drafts, Speculator
 from nibblelm.runtime.programs.loading import load_program
 from nibblelm.runtime.programs.program import Program
@@ -32,6 +35,8 @@ from nibblelm.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+    from nibblelm.runtime.async_stream import AsyncStream
 
 
 class Model:
@@ -46,21 +51,32 @@ class Model:
         context: int,
         cache_tokens: int | None = None,
         drafter: Drafter | None = None,
+        saved: SavedPrefixes | None = None,
     ) -> None:
         self.manifest = manifest
         self.threads = threads
         self.context = context
         self.kernels = program.kernels
         self.kv_cache = program.kv_cache
-        self._speculator = None if drafter is None else Speculator(drafter, program.kernels)
+        speculator = None if drafter is None else Speculator(drafter, program.kernels)
         prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
-        engine = Engine(program, cache_tokens or context, self._speculator)
+        engine = Engine(program, cache_tokens or context, speculator, saved)
         self._responder = Responder(manifest, context, tokenizer, prompts, engine)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Free the weights, the KV cache and the threads. Unfinished replies raise."""
+        self._responder.engine.close()
 
     @property
     def drafts(self) -> Drafts | None:
         """Draft tokens proposed since loading, and accepted. None without speculation."""
-        return None if self._speculator is None else self._speculator.drafts
+        return self._responder.engine.drafts
 
     def generate(self, prompt: Prompt, **options: Any) -> Completion:
         """Continue a string or token ids, or answer a list of {"role", "content"} messages.
@@ -78,6 +94,17 @@ class Model:
         """As `generate`, piece by piece. Arguments are checked now; work starts on first read."""
         reply = self._responder.make_reply(prompt, options)
         return Stream(reply.follow(), reply.cancel)
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Completion:
+        """As `generate`, without blocking the event loop. Cancelling the task cancels the reply."""
+        return await self.astream(prompt, **options)._finish()
+
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+        """As `stream`, for `async for`. Arguments are checked off the loop, so a read raises."""
+        with native_section():
+            from nibblelm.runtime.async_stream import AsyncStream  # which loads asyncio
+
+        return AsyncStream(partial(self.stream, copy(prompt), **options))
 
     def generate_many(
         self, prompts: Iterable[Prompt], *, batch_size: int = BATCH_SIZE, **options: Any
@@ -129,7 +156,7 @@ class Model:
         return self._responder.prompts.encode_text(text, literal)
 
     def clear_cache(self) -> None:
-        """Forget all cached prefixes, so that the next prompt is computed in full."""
+        """Forget all cached prefixes, on disk too, so that the next prompt is computed in full."""
         self._responder.engine.clear_cache()
 
     def prompt_ids(
@@ -159,6 +186,8 @@ def load(
     chat_template: str | None = None,
     speculate: bool | None = None,
     draft: str | os.PathLike[str] | None = None,
+    prompt_cache: str | os.PathLike[str] | None = None,
+    prompt_cache_size: float | None = None,
 ) -> Model:
     """Open an artifact.
 
@@ -168,6 +197,9 @@ def load(
 
     Speculative decoding looks up draft tokens in the context, wherever the file allows it, unless
     `speculate` is False. `draft` takes them from a smaller artifact. Neither changes a reply.
+
+    `prompt_cache` is a folder in which prompts' prefixes are kept for later processes, and
+    `prompt_cache_size` the most megabytes that they may take there.
     """
     threads = choose_threads(threads)
     artifact = Artifact.open(Path(path))
@@ -177,4 +209,5 @@ def load(
     program = load_program(artifact, threads, kv_cache)
     capacity = choose_capacity(manifest, program, context, cache_size)
     drafter = choose_drafter(artifact, program, capacity, speculate, draft)
-    return Model(manifest, program, tokenizer, program.threads, *capacity, drafter)
+    saved = open_saved_prefixes(manifest, program, prompt_cache, prompt_cache_size)
+    return Model(manifest, program, tokenizer, program.threads, *capacity, drafter, saved)

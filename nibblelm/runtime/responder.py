@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from nibblelm.text.constraints.masks import ConstraintCompiler
     from nibblelm.text.labels import LabelSpeller
 
+_RAW_MARKS = (64, 256)  # tokens before the end
+
 
 @dataclass(frozen=True)
 class Responder:
@@ -133,11 +135,14 @@ class Responder:
     ) -> set[int]:
         """Where a later prompt is likely to part from this one."""
         marks = [len(ids) - 1]
+        if self.engine.saves_states:  # raw text does not show where its question starts
+            marks += [len(ids) - back for back in _RAW_MARKS if back < len(ids)]
         if self.engine.takes_snapshots and is_chat(prompt):
             others = self.prompts.likely_followers(prompt, settings.template_args)
             marks = [common_length(ids[:-1], other) for other in others] or marks
-        # Another request to a server reuses only whole blocks.
-        return {mark - mark % BLOCK_TOKENS if scope else mark for mark in marks}
+        if scope or self.engine.saves_states:  # other requests and processes reuse whole blocks
+            return {mark - mark % BLOCK_TOKENS for mark in marks}
+        return set(marks)
 
     def _hidden_tokens(self) -> dict[str, int]:
         controls = self.tokenizer.control_ids.items()

@@ -40,6 +40,10 @@ class FakeProgram:
     def copy_window_page(self, source, target):
         self.window_cache[target] = self.window_cache[source]
 
+    def slot_bytes(self, kind, slot):
+        pool = {"full": self.cache, "windowed": self.window_cache, "state": self.states}[kind]
+        return [memoryview(pool[slot : slot + 1]).cast("B")]
+
     def step(self, step):
         assert 0 < len(step.tokens) <= self.max_step_tokens
         self.steps.append(len(step.tokens))

@@ -2,6 +2,7 @@
 
 from nibblelm.runtime.capacity import pools_for
 from nibblelm.runtime.engine.prefix_cache import CacheScope
+from nibblelm.runtime.engine.saved_prefixes import SavedPrefixes
 from nibblelm.runtime.engine.scheduler import Scheduler
 from nibblelm.runtime.engine.sequence import Sequence
 from tests.runtime.fakes import FakeProgram
@@ -20,11 +21,12 @@ def request(salt=b"all"):
 class Rig:
     """Drives a scheduler, and checks that each step reads exactly its sequence's own tokens."""
 
-    def __init__(self, pages=16, page_tokens=4, step_tokens=8, **tail):
+    def __init__(self, pages=16, page_tokens=4, step_tokens=8, folder=None, **tail):
         self.program = FakeProgram(page_tokens, step_tokens, self._record, **tail)
         self.pools = pools_for(self.program, pages * page_tokens)
         self.program.allocate_cache(self.pools)
-        self.scheduler = Scheduler(self.program, self.pools)
+        saved = folder and SavedPrefixes(folder, self.program, bytes(32))
+        self.scheduler = Scheduler(self.program, self.pools, saved)
         self.lengths = {}
 
     def _record(self, tokens):

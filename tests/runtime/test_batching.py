@@ -51,7 +51,7 @@ def test_a_malformed_job_has_an_error_in_its_place(model, bad):
 
 def test_replies_that_need_no_step_are_not_kept(model):
     list(model.generate_many(["a"] * 50, max_new_tokens=0))
-    assert not responder_of(model).engine._scheduler._queue
+    assert not responder_of(model).engine.parts.scheduler._queue
 
 
 def test_a_message_nested_too_deeply_fails_alone(model):

@@ -128,7 +128,7 @@ def test_health_follows_the_model(start, model, monkeypatch):
 
     server, _ = start()
     with monkeypatch.context() as patch:
-        patch.setattr(responder_of(model).engine._program, "step", changed)
+        patch.setattr(responder_of(model).engine.parts.program, "step", changed)
         status, answer = server.call(CHAT, HELLO)
         assert (status, json.loads(answer)["error"]["message"]) == (
             500,

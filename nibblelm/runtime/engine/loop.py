@@ -14,6 +14,7 @@ from nibblelm.host import native_section
 from nibblelm.runtime.capacity import pools_for
 from nibblelm.runtime.engine.prefix_cache import CacheScope
 from nibblelm.runtime.engine.requests import Request
+from nibblelm.runtime.engine.saved_prefixes import SavedPrefixes
 from nibblelm.runtime.engine.scheduler import Chunk, Scheduler
 from nibblelm.runtime.engine.speculation import Speculator
 from nibblelm.runtime.programs.program import Logits, Program
@@ -31,19 +32,34 @@ class Span(NamedTuple):
     end: int
 
 
+class _Parts(NamedTuple):
+    """All that holds memory or threads."""
+
+    program: Program
+    scheduler: Scheduler[Request]
+    speculator: Speculator | None
+    saved: SavedPrefixes | None
+
+
 class Engine:
     """Has no thread of its own: a lone caller pays for no hand-over, and an idle one no CPU."""
 
     def __init__(
-        self, program: Program, cache_tokens: int, speculator: Speculator | None = None
+        self,
+        program: Program,
+        cache_tokens: int,
+        speculator: Speculator | None = None,
+        saved: SavedPrefixes | None = None,
     ) -> None:
         pools = pools_for(program, cache_tokens)
         program.allocate_cache(pools)
         self.takes_snapshots = any(program.tail)
-        self._program = program
-        self._scheduler: Scheduler[Request] = Scheduler(program, pools)
+        self.saves_states = saved is not None and program.tail.state_bytes > 0
+        self._parts: _Parts | None = _Parts(
+            program, Scheduler(program, pools, saved), speculator, saved
+        )
         self.seconds = {"forward": 0.0, "sampling": 0.0, "detokenizing": 0.0}
-        self._speculator = speculator
+        self.drafts = speculator.drafts if speculator else None
         if speculator:
             self.seconds["drafting"] = 0.0
         self._watchers: list[Callable[[list[Span]], None]] = []
@@ -56,16 +72,29 @@ class Engine:
         self._clear_asked = False
         _engines.add(self)
 
+    @property
+    def parts(self) -> _Parts:
+        if (parts := self._parts) is None:
+            raise NibbleError("The model has been closed. Load it again.")
+        return parts
+
+    def close(self) -> None:
+        """A step in progress keeps what it needs until it ends, so this has nothing to wait for."""
+        self._parts = None
+
     def submit(self, request: Request) -> None:
         """Queue a request. To cancel it, set its `finished`."""
         if not request.finished:  # or it would stay queued until some other request runs a step
             self._submitters[request] = threading.get_ident()
-            self._scheduler.add(request)
+            self.parts.scheduler.add(request)
 
     def clear_cache(self) -> None:
+        _, _, speculator, saved = self.parts
         self._clear_asked = True
-        if self._speculator:
-            self._speculator.drafter.clear_cache()
+        if speculator:
+            speculator.drafter.clear_cache()
+        if saved:
+            saved.clear()
 
     @contextmanager
     def watch(self, watcher: Callable[[list[Span]], None]) -> Iterator[None]:
@@ -79,7 +108,7 @@ class Engine:
         with self._lock:
             while self._driver is not None:
                 self._stepped.wait(_RECHECK_SECONDS)
-            return self._program.time_operators(on)
+            return self.parts.program.time_operators(on)
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         """Run steps, or wait while another thread does, until `ready()`."""
@@ -126,16 +155,17 @@ class Engine:
                 request.fail(NibbleError("This reply belongs to a thread of the parent process."))
 
     def _step(self) -> None:
+        program, scheduler, speculator, _ = self.parts
         must_reset = self._mid_update or self._clear_asked
-        if self._speculator and not must_reset:
+        if speculator and not must_reset:
             began = perf_counter()
-            self._speculator.propose(self._scheduler.running, self._program.page_tokens)
+            speculator.propose(scheduler.running, program.page_tokens)
             self.seconds["drafting"] += perf_counter() - began
         self._mid_update = True
         if must_reset:
             self._clear_asked = False
-            self._scheduler.reset()
-        step, chunks = self._scheduler.plan()
+            scheduler.reset()
+        step, chunks = scheduler.plan()
         self._mid_update = False
         if not chunks:
             return
@@ -143,7 +173,7 @@ class Engine:
         # An interrupt from here to the commit costs nothing: the same tokens are planned again.
         began = perf_counter()
         try:
-            logits = self._program.step(step)
+            logits = program.step(step)
         except NibbleError as error:
             for chunk in chunks:
                 chunk.sequence.fail(error)
@@ -152,12 +182,13 @@ class Engine:
         chunks = _sample(chunks, logits, max(computed - began, _SAMPLING_SECONDS))
         self.seconds["forward"] += computed - began
         self.seconds["sampling"] += perf_counter() - computed
-        if self._speculator:
-            self._speculator.review(chunks)
+        if speculator:
+            speculator.review(chunks)
+            self.drafts = speculator.drafts
 
         spans = [Span(it.reused, it.computed, it.kept_until(end)) for it, end, _ in chunks]
         self._mid_update = True
-        self._scheduler.commit(chunks)
+        scheduler.commit(chunks)
         self._mid_update = False
         for watcher in self._watchers:
             watcher(spans)

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple
 
 from nibblelm.runtime.engine.fairness import seniority, share_step
 from nibblelm.runtime.engine.prefix_cache import BLOCK_TOKENS, Page, PageCache, common_length
+from nibblelm.runtime.engine.saved_prefixes import SavedPrefixes
 from nibblelm.runtime.engine.sequence import S
 from nibblelm.runtime.engine.slots import Tail
 from nibblelm.runtime.engine.tails import (
@@ -41,8 +42,8 @@ class Scheduler(Generic[S]):
     `add` may be called from any thread, and the rest from one at a time.
     """
 
-    def __init__(self, program: Program, pools: Pools) -> None:
-        self._program, self._pools = program, pools
+    def __init__(self, program: Program, pools: Pools, saved: SavedPrefixes | None = None) -> None:
+        self._program, self._pools, self._saved = program, pools, saved
         self._page_tokens = program.page_tokens
         self._queue: list[S] = []
         self._rank: dict[S, tuple[int, int]] = {}  # the seniority of each, as of the last plan
@@ -91,9 +92,12 @@ class Scheduler(Generic[S]):
         self._steps += 1
         for sequence, end, _ in chunks:
             end, sequence.draft = sequence.kept_until(end), []
+            if self._tails and not self._tails.can_keep(sequence, end):
+                continue  # it had a draft, but sampled nothing
+            if self._saved:  # while the pages that are leaving its window are still there
+                states = self._tails.planned_states(sequence) if self._tails else {}
+                self._saved.save(sequence, end, states)
             if self._tails:
-                if not self._tails.can_keep(sequence, end):  # it had a draft, but sampled nothing
-                    continue
                 self._tails.commit(sequence, end)
             filled = range(sequence.computed // self._page_tokens, end // self._page_tokens)
             sequence.computed, sequence.last_step = end, self._steps
@@ -168,7 +172,30 @@ class Scheduler(Generic[S]):
         if source is not None and length % self._page_tokens and source != target:
             self._program.copy_page(source, target)
         sequence.computed = length
-        sequence.reused = min(sequence.reused, length)
+        if self._saved and not self._load(sequence, self._saved):
+            sequence.computed = 0  # so that nothing of a damaged file is offered to others
+            self._release(sequence)
+            return self._admit(sequence)
+        sequence.reused = min(sequence.reused, sequence.computed)
+        return True
+
+    def _load(self, sequence: S, saved: SavedPrefixes) -> bool:
+        """Skip the tokens that files can stand in for. False if one of those fails."""
+        length = saved.reach(sequence, most_pages=len(sequence.pages) + self._cache.available)
+        others = [it for it in self._running if it is not sequence]
+        if not length or not self._tails_fit(others, (sequence, Tail(), length)):
+            return True
+        self._grow(sequence, length)
+        if self._tails:
+            self._tails.renew(sequence, length)
+        if not saved.load(sequence, length):
+            return False
+        filled = range(sequence.computed // self._page_tokens, length // self._page_tokens)
+        sequence.computed = length
+        for number in filled:
+            self._publish(sequence, number)
+        if self._tails:
+            self._tails.remember(sequence)
         return True
 
     def _cached_prefix(self, sequence: S) -> tuple[list[Page], int | None, int] | None:

@@ -7,6 +7,7 @@ to the state that it reads, so a plan may still be dropped, or run twice.
 
 from array import array
 from collections.abc import Collection
+from functools import partial
 
 from nibblelm.runtime.capacity import window_ring
 from nibblelm.runtime.engine.prefix_cache import BLOCK_TOKENS, common_length
@@ -24,6 +25,7 @@ class Tails:
     def __init__(self, program: Program, pools: Pools) -> None:
         self._window, self._page_tokens = program.tail.window, program.page_tokens
         self._ring, self._copy_page = window_ring(program), program.copy_window_page
+        self._first_page = partial(program.tail.first_page, page_tokens=program.page_tokens)
         self._pools = pools
         self._pages, self._states = SlotPool(pools.window_pages), SlotPool(pools.states)
         limit = pools.states - 2 if pools.states else pools.window_pages // 2
@@ -60,6 +62,23 @@ class Tails:
         sequence.tail = self._held(tail.pages, tail.state, length)
         sequence.tail.shares_last_page = bool(self._window and length % self._page_tokens)
 
+    def renew(self, sequence: Sequence, length: int) -> None:
+        """Give it a blank tail for `length` tokens, which fill whole pages, to be loaded into."""
+        self.drop_plan()
+        self._release(sequence.tail)
+        sequence.tail = tail = Tail([NONE] * self._first_page(length))
+        if self._window:
+            self._grow(tail, length)
+        if self._pools.states:
+            tail.state = self._take(self._states)
+
+    def remember(self, sequence: Sequence) -> None:
+        self._snapshot(sequence, sequence.tail.state, sequence.computed, is_mark=True)
+
+    def planned_states(self, sequence: Sequence) -> dict[int, int]:
+        """The slots in which the planned step leaves its state, by the number of tokens."""
+        return self._planned.get(sequence, {})
+
     def prepare(self, ends: dict[Sequence, int]) -> tuple[list[list[int]], list[list[int]]]:
         """A step's `window_tables` and `slots`, for sequences that are to run up to these ends."""
         self.drop_plan()
@@ -75,7 +94,7 @@ class Tails:
 
     def commit(self, sequence: Sequence, end: int) -> None:
         """The planned step has taken a sequence from `computed` to `end`."""
-        old, states = sequence.tail, self._planned.get(sequence, {})
+        old, states = sequence.tail, self.planned_states(sequence)
         for mark in sorted(sequence.marks):
             if sequence.computed < mark <= end and self.can_keep(sequence, mark):
                 self._snapshot(sequence, states.get(mark, NONE), mark, is_mark=True)
@@ -152,10 +171,6 @@ class Tails:
         while not pool.free and self._snapshots.evict():
             pass
         return bool(pool.free)
-
-    def _first_page(self, position: int) -> int:
-        """Of those that the token at `position` sees."""
-        return max(position + 1 - self._window, 0) // self._page_tokens if self._window else 0
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_tokens)

@@ -12,6 +12,7 @@ from nibblelm.runtime.programs.program import Pools, Step, TailShape
 class PagedProgram:
     """The part of a `Program` whose buffers are [pages, layers, bytes], owned by the runtime."""
 
+    page_tokens: int
     fixed_cache = False
     last_row_only = False
 
@@ -40,10 +41,16 @@ class PagedProgram:
     def copy_window_page(self, source: int, target: int) -> None:
         self._copy("windowed", source, target)
 
+    def slot_bytes(self, kind: GroupKind, slot: int) -> list[memoryview]:
+        """One page or state, which has a part in each group of that kind."""
+        pairs = zip(self._kinds, self._caches, strict=True)
+        return [bytes_at(cache, slot) for own, cache in pairs if own == kind]
+
     def _copy(self, kind: GroupKind, source: int, target: int) -> None:
-        for own, cache in zip(self._kinds, self._caches, strict=True):
-            if own == kind:
-                bytes_at(cache, target)[:] = bytes_at(cache, source)
+        for old, new in zip(
+            self.slot_bytes(kind, source), self.slot_bytes(kind, target), strict=True
+        ):
+            new[:] = old
 
     def _tables(self, step: Step) -> list[Sequence[list[int]]]:
         tables = {"full": step.page_tables, "windowed": step.window_tables, "state": step.slots}

@@ -29,6 +29,10 @@ class TailShape(NamedTuple):
     page_bytes: int = 0
     state_bytes: int = 0
 
+    def first_page(self, position: int, page_tokens: int) -> int:
+        """Of the windowed layers' pages that the token at `position` sees."""
+        return max(position + 1 - self.window, 0) // page_tokens if self.window else 0
+
 
 class Pools(NamedTuple):
     pages: int
