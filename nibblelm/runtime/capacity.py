@@ -9,7 +9,7 @@ from nibblelm.artifact.manifest import Manifest, resident_bytes
 from nibblelm.errors import NibbleError, OptionError
 from nibblelm.options import check_integer
 from nibblelm.runtime.machine import memory_limit
-from nibblelm.runtime.programs.program import Pools, Program
+from nibblelm.runtime.programs.program import CacheLayout, Pools
 
 # A short context should not keep sequences from running together, so the cache gets this many
 # tokens at least, as long as they fit in this much memory.
@@ -27,13 +27,13 @@ class Capacity(NamedTuple):
     cache_tokens: int
 
 
-def window_ring(program: Program) -> int:
+def window_ring(program: CacheLayout) -> int:
     """The most pages of the windowed layers that one sequence uses in a step."""
     positions = program.tail.window - 1 + program.max_step_tokens
     return math.ceil(positions / program.page_tokens) + 1 if program.tail.window else 0
 
 
-def pools_for(program: Program, tokens: int) -> Pools:
+def pools_for(program: CacheLayout, tokens: int) -> Pools:
     pages, states = -(-tokens // program.page_tokens), 0
     if size := program.tail.state_bytes:  # small states may take as much memory as the pages do
         affordable = max(tokens // _TOKENS_PER_STATE, pages * program.page_bytes // size)
@@ -43,7 +43,7 @@ def pools_for(program: Program, tokens: int) -> Pools:
     return Pools(pages, window_pages, states)
 
 
-def cache_bytes(program: Program, tokens: int) -> int:
+def cache_bytes(program: CacheLayout, tokens: int) -> int:
     """With all of a cache for so many tokens in use."""
     (pages, window_pages, states), tail = pools_for(program, tokens), program.tail
     return pages * program.page_bytes + window_pages * tail.page_bytes + states * tail.state_bytes
@@ -66,7 +66,7 @@ def require_memory(size: float, spare: float, what: str, remedy: str) -> None:
 
 def choose_capacity(
     manifest: Manifest,
-    program: Program,
+    program: CacheLayout,
     context: int | None,
     cache_size: float | None,
     spare: float | None = None,
@@ -116,7 +116,7 @@ def choose_capacity(
     return Capacity(context, cache_tokens)
 
 
-def _check_context(manifest: Manifest, program: Program, context: int) -> None:
+def _check_context(manifest: Manifest, program: CacheLayout, context: int) -> None:
     if program.fixed_cache and context > program.page_tokens:
         raise NibbleError(
             f"A context of {context:,} tokens is more than the {program.page_tokens:,} that this "
@@ -128,7 +128,7 @@ def _check_context(manifest: Manifest, program: Program, context: int) -> None:
         )
 
 
-def _fixed_capacity(program: Program, context: int, cache_size: float | None) -> Capacity:
+def _fixed_capacity(program: CacheLayout, context: int, cache_size: float | None) -> Capacity:
     if cache_size is not None and cache_size < program.page_bytes / 1e6:
         raise NibbleError(
             f"This file's cache was sized at export: {_megabytes(program.page_bytes)}, "

@@ -23,7 +23,7 @@ from nibblelm.errors import NibbleError, OptionError
 from nibblelm.runtime.engine.sequence import Sequence
 from nibblelm.runtime.engine.slots import NONE
 from nibblelm.runtime.programs.paged import PagedProgram
-from nibblelm.runtime.programs.program import Program, TailShape
+from nibblelm.runtime.programs.program import CacheLayout, Program
 from nibblelm.runtime.prompt_folder import PromptFolder
 
 DEFAULT_MEGABYTES = 1000
@@ -31,11 +31,7 @@ DEFAULT_MEGABYTES = 1000
 Place = tuple[GroupKind, int, int]  # a pool, the number of a page of the prompt, and a slot
 
 
-class OpenCache(Protocol):
-    page_tokens: int
-    page_bytes: int
-    tail: TailShape
-
+class OpenCache(CacheLayout, Protocol):
     def slot_bytes(self, kind: GroupKind, slot: int) -> list[memoryview]: ...
 
 

@@ -4,17 +4,14 @@ import os
 
 from nibblelm import _native
 from nibblelm.artifact.archive import damaged
-from nibblelm.artifact.manifest import cache_groups_of
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.layouts import PagedLayout
 from nibblelm.runtime.programs.native import calling_kernels, reserve, rows_of
-from nibblelm.runtime.programs.paged import PagedProgram, page_shapes
 from nibblelm.runtime.programs.program import Logits, Step
 
 
-class FusedProgram(PagedProgram):
-    page_tokens = _native.PAGE_TOKENS
-
+class FusedProgram(PagedLayout):
     def __init__(self, artifact: Artifact, threads: int, kv_cache: str) -> None:
         manifest = artifact.manifest
         self._path = artifact.path
@@ -28,12 +25,10 @@ class FusedProgram(PagedProgram):
         logits_shape = (manifest.program.max_step_tokens, manifest.vocab_size)
         if logits_shape != (self._program.max_tokens, self._program.vocab_size):
             raise damaged(self._path, "its logits have another shape than its manifest says")
-        groups = cache_groups_of(manifest)
-        super().__init__(kv_cache, groups, page_shapes(groups, kv_cache))
+        super().__init__(manifest, kv_cache)
 
         self.kernels = self._program.kernels
         self.threads = threads
-        self.max_step_tokens = manifest.program.max_step_tokens
         self._logits = reserve(logits_shape, "f")
         self._rows = rows_of(self._logits)
 

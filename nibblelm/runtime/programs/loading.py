@@ -32,12 +32,7 @@ def _load(artifact: Artifact, threads: int, kv_cache: str | None) -> Program:
     if artifact.manifest.backend == "xnnpack":
         from nibblelm.runtime.programs.xnnpack import XnnpackProgram
 
-        if kv_cache is not None:
-            raise NibbleError(
-                f"The cache of {artifact.path} is fp32, and part of its program. "
-                f"For an {kv_cache} cache, export with --backend fused."
-            )
-        return XnnpackProgram(artifact, threads)
+        return XnnpackProgram(artifact, threads, kv_cache)
     from nibblelm.runtime.programs.fused import FusedProgram
 
     return FusedProgram(artifact, threads, chosen)

@@ -40,17 +40,22 @@ class Pools(NamedTuple):
     states: int = 0
 
 
-class Program(Protocol):
-    """A model's forward pass and its cache. One thread at a time may use it."""
+class CacheLayout(Protocol):
+    """What decides the memory of a program's cache."""
 
-    kernels: str  # what computes it, for reports
     kv_cache: str  # the type of the cached keys and values: fp16, int8 or fp32
     page_tokens: int  # positions in a cache page
     page_bytes: int  # in the layers that see every position
     tail: TailShape
     max_step_tokens: int
-    threads: int  # which may be fewer than were asked for
     fixed_cache: bool  # it has one page, sized at export
+
+
+class Program(CacheLayout, Protocol):
+    """A model's forward pass and its cache. One thread at a time may use it."""
+
+    kernels: str  # what computes it, for reports
+    threads: int  # which may be fewer than were asked for
     last_row_only: bool  # each row of logits but a step's last costs another pass
 
     def allocate_cache(self, pools: Pools) -> None:

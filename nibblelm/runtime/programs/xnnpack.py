@@ -6,29 +6,19 @@ from nibblelm import _xnnpack
 from nibblelm.artifact.archive import damaged
 from nibblelm.artifact.reader import Artifact
 from nibblelm.errors import NibbleError
+from nibblelm.runtime.programs.layouts import FixedLayout
 from nibblelm.runtime.programs.native import calling_kernels, reserve, rows_of
-from nibblelm.runtime.programs.program import Logits, Pools, Step, TailShape
-
-# The file takes a whole context at once, but XNNPACK would keep the working memory for it.
-_STEP_TOKENS = 256
+from nibblelm.runtime.programs.program import Logits, Pools, Step
 
 
-class XnnpackProgram:
-    """Its cache is one page as long as the context: sequences take turns, and resume in place."""
-
-    kv_cache = "fp32"
-    fixed_cache = True
+class XnnpackProgram(FixedLayout):
     last_row_only = True
-    tail = TailShape()  # its windowed layers keep every position
 
-    def __init__(self, artifact: Artifact, threads: int) -> None:
+    def __init__(self, artifact: Artifact, threads: int, kv_cache: str | None) -> None:
         manifest = artifact.manifest
+        super().__init__(manifest, kv_cache)
         self._path = artifact.path
         kernels = os.environ.get("NIBBLELM_KERNELS", "")
-        self.page_tokens = manifest.max_context
-        floats = sum(2 * layer.kv_heads * layer.head_dim for layer in manifest.cache)
-        self.page_bytes = 4 * floats * self.page_tokens
-        self.max_step_tokens = min(manifest.program.max_step_tokens, _STEP_TOKENS)
         with calling_kernels(self._path):
             self._program = _xnnpack.XnnpackProgram(self._path, threads, kernels)
         if self._program.vocab_size != manifest.vocab_size:
