@@ -57,8 +57,13 @@ def _sequence_bytes(layout: CacheLayout, tokens: int) -> int:
 
 
 def _unread_bytes(manifest: Manifest) -> int:
-    """A table that is only looked up in is paged in as it is used."""
-    return sum(matrix.bytes for matrix in manifest.matrices if matrix.name == LAYER_TABLE)
+    """A table that is only looked up in is paged in as it is used.
+
+    The per-layer one comes a row at a time. An embedding that is not the head comes in huge pages,
+    so a text brings in anything from a little to all of it.
+    """
+    sizes = {matrix.name: matrix.bytes for matrix in manifest.matrices}
+    return sizes.get(LAYER_TABLE, 0) + (sizes["embedding"] // 2 if "head" in sizes else 0)
 
 
 def _tokenizer_bytes(artifact: Artifact) -> int:
