@@ -5,7 +5,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, TypeGuard
 
 from nibblelm.errors import OptionError
@@ -102,7 +102,7 @@ def is_whole(value: object) -> TypeGuard[int]:
     """8.0 is too: JSON has one kind of number, and a table writes a column with gaps as floats."""
     if isinstance(value, bool):
         return False
-    return isinstance(value, int | Integral) or (isinstance(value, Real) and value % 1 == 0)
+    return isinstance(value, int) or (isinstance(value, Real) and value % 1 == 0)
 
 
 def check_integer(name: str, value: object, least: int) -> None:
