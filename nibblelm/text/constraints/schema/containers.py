@@ -121,7 +121,7 @@ def _merged(document: Document, schema: Schema) -> dict[str, Any]:
         for key in part.keys() & CONSTRAINING - {"$ref", "allOf"}:
             if merged.setdefault(key, part[key]) != part[key]:
                 merged["allOf"] = []  # there is more to it than these keywords say
-        if False in part.get("allOf", []) or ("$ref" in part and not document.target(part)):
+        if False in part.get("allOf", []) or ("$ref" in part and document.target(part) is False):
             merged["allOf"] = []
     return merged
 

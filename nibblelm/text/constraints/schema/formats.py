@@ -44,9 +44,9 @@ _BASE64 = f"(?:{_SIX_BITS}{{4}})*(?:{_SIX_BITS}[AQgw]==|{_SIX_BITS}{{2}}[AEIMQUY
 
 # Regular expressions that every dialect reads alike, with groups two deep.
 _ESCAPED = r"\\[dDwWsS.^$|?*+()\[\]{}\\/-]"
-_CLASS = rf"\[\^?(?:[^\[\]\\^&|~-]|{_ESCAPED}|a-[b-z]|A-[B-Z]|[01]-[1-9])+(?:\]|-\])"
+_CLASS = rf"\[\^?(?:[^\n\f\[\]\\^&|~-]|{_ESCAPED}|a-[b-z]|A-[B-Z]|[01]-[1-9])+(?:\]|-\])"
 _REPEAT = r"(?:[?*+]|\{[0-9]{1,2},?\}|\{[0-4],[4-9]\}|\{[0-9],[1-9][0-9]\})?"
-_REGEX = rf"(?:(?:[^\^$|?*+()\[\]{{}}\\]|{_ESCAPED}|{_CLASS}){_REPEAT}|[|^$])"
+_REGEX = rf"(?:(?:[^\n\f\^$|?*+()\[\]{{}}\\]|{_ESCAPED}|{_CLASS}){_REPEAT}|[|^$])"
 for _ in range(2):
     _REGEX = rf"(?:{_REGEX}|\((?:\?:)?{_REGEX}*\){_REPEAT})"
 

@@ -74,16 +74,11 @@ class _Narrower:
             narrowed = dict(self._kept_keywords(schema, tags))
             rules = [rule for rule in self._rules(schema, tags) if rule not in (True, {})]
         except OutOfReachError as error:
-            raise OutOfReachError(
-                error.cause, error.place or self._document.place(schema)
-            ) from None
+            place = error.place or self._document.place(schema)
+            raise OutOfReachError(error.cause, place) from None
         if missing := tags & schema.get("properties", {}).keys() - {*schema.get("required", [])}:
             narrowed["required"] = [*schema.get("required", []), *sorted(missing)]
-        if (
-            "patternProperties" in narrowed
-            and narrowed.keys() <= _PATTERNED_DICT
-            and "type" in schema
-        ):
+        if {"type", "patternProperties"} <= narrowed.keys() <= _PATTERNED_DICT:
             narrowed["additionalProperties"] = False
         if rules:
             narrowed["allOf"] = [*narrowed.get("allOf", []), *rules]
@@ -125,7 +120,7 @@ class _Narrower:
             document.spend(len(schema["pattern"]))
             yield from ({"pattern": it} for it in plain_patterns(schema["pattern"]))
         for pattern in schema.get("patternProperties", {}):
-            if plain_patterns(pattern) != [pattern]:
+            if len(plain_patterns(pattern)) > 1:
                 raise OutOfReachError(f"the key pattern {pattern[:80]!r} cannot look ahead.")
         if "propertyNames" in schema:
             yield key_rule(document, schema)

@@ -39,23 +39,27 @@ def plain_patterns(pattern: str) -> list[str]:
             f"the pattern {pattern[:80]!r} has look-around, a back-reference or a word boundary "
             "that cannot be enforced."
         )
-    return ["".join(condition) for condition in conditions]
+    return ["".join(map(_exact_class, condition)) for condition in conditions]
+
+
+def _exact_class(lexeme: str) -> str:
+    """llguidance lets `"` and `\\` into any class that has every control character."""
+    return rf"[{lexeme}--\f]" if lexeme.startswith(("[^", r"\P{", r"[\x00", r"[\u0000")) else lexeme
 
 
 def _not_starting(ahead: list[str]) -> list[str]:
     """Matches only strings that do not start with `ahead`, for its common shapes."""
     match ahead:
         case [one, "*", "$"] if _are_characters([one]):
-            return [f"[^{_members(one)}\\n]"]
+            return [_other_than(one, r"\n")]
         case [".", "*", one] if _are_characters([one]):
-            return [f"^[^{_members(one)}]*$"]
+            return [f"^{_other_than(one)}*$"]
         case [".", "*", one, two] if _are_characters([one, two]):
-            first, second = _members(one), _members(two)
-            return [f"^(?:[^{first}]|{one}[^{first}{second}])*{one}?$"]
+            return [f"^(?:{_other_than(one)}|{one}{_other_than(one, two)})*{one}?$"]
         case [*characters] if 0 < len(characters) <= 50 and _are_characters(characters):
             rest = ""
             for one in reversed(characters):
-                rest = f"(?:$|[^{_members(one)}]{rest and f'|{one}{rest}'})"
+                rest = f"(?:$|{_other_than(one)}{rest and f'|{one}{rest}'})"
             return [f"^{rest}"]
     return ["(?!", *ahead, ")"]
 
@@ -64,9 +68,9 @@ def _are_characters(lexemes: list[str]) -> bool:
     return all(_ONE_CHARACTER.fullmatch(it) for it in lexemes)
 
 
-def _members(lexeme: str) -> str:
-    """One character's lexeme as it is written inside brackets, where Rust lets classes nest."""
-    return lexeme if len(lexeme) > 1 else literal(lexeme)
+def _other_than(*characters: str) -> str:
+    """Classes may nest in Rust's syntax."""
+    return _exact_class(f"[^{''.join(it if len(it) > 1 else literal(it) for it in characters)}]")
 
 
 def literal(text: str) -> str:
