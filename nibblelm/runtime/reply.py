@@ -1,8 +1,11 @@
 """A reply as its reader sees it. A sampled one's tokens become reasoning and an answer."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 from nibblelm.runtime.completion import Completion, Part, Timings, TokenLogprob
 from nibblelm.runtime.engine.loop import Engine
@@ -11,7 +14,9 @@ from nibblelm.text.reasoning import ReasoningSplitter
 from nibblelm.text.stops import StopFilter
 from nibblelm.text.tokenizer import Detokenizer
 from nibblelm.text.tools.calls import ToolCall
-from nibblelm.text.tools.reader import CallReader
+
+if TYPE_CHECKING:
+    from nibblelm.text.tools.reader import CallReader
 
 
 class Reply(ABC):
@@ -115,23 +120,27 @@ class SampledReply(Reply):
         if not self._stops.stopped:
             self._add_answer(self._stops.push(answer))
 
-    def _add_answer(self, text: str, is_last: bool = False) -> None:
-        for found in self._calls.push(text, is_last) if self._calls else [text]:
-            if found:
-                self._parts.append(Part(found, False) if isinstance(found, str) else found)
+    def _add_answer(self, text: str) -> None:
+        if text:
+            self._add_found(self._calls.push(text) if self._calls else [text])
+
+    def _add_found(self, found: list[str | ToolCall]) -> None:
+        self._parts += [Part(it, is_reasoning=False) if isinstance(it, str) else it for it in found]
 
     def _finish(self, stopped: bool) -> None:
         self.cancel()
         self._add(*self._splitter.push(self._detokenizer.flush()))
         self._add(*self._splitter.flush())
-        self._add_answer(self._stops.held, is_last=True)
+        self._add_answer(self._stops.held)
+        has_ended = stopped or self._stops.stopped
+        if self._calls:
+            self._add_found(self._calls.finish(has_ended))
 
         request = self._request
         token_ids = request.tokens[request.prompt_tokens : self._position]
         times = request.sampled_at[: len(token_ids) or 1] or [self._started_at]
         texts = [part for part in self._parts if isinstance(part, Part)]
         calls = [part for part in self._parts if isinstance(part, ToolCall)]
-        has_ended = stopped or self._stops.stopped
         thoughts = "".join(part.text for part in texts if part.is_reasoning)
         self.completion = Completion(
             text="".join(part.text for part in texts if not part.is_reasoning),

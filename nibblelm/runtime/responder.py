@@ -22,10 +22,13 @@ from nibblelm.text.reasoning import Phase, ReasoningSplitter, Tags, reasoning_ta
 from nibblelm.text.stops import StopFilter, StopLookahead
 from nibblelm.text.tokenizer import Detokenizer, Tokenizer, reply_bytes
 from nibblelm.text.tools.caller import ToolCaller
+from nibblelm.text.tools.turn import Turn
 
 if TYPE_CHECKING:
     from nibblelm.text.constraints.masks import ConstraintCompiler
     from nibblelm.text.labels import LabelSpeller
+
+_RAW_MARKS = (64, 256)  # tokens before the end
 
 
 @dataclass(frozen=True)
@@ -58,23 +61,24 @@ class Responder:
         if "max_new_tokens" not in options and (is_chat(prompt) or settings.constraint):
             settings = replace(settings, max_new_tokens=None)  # these have an end to wait for
         if settings.choices is not None:
-            return self._chosen_replies(prompt, settings, count, cache_scope)
-        ids = self.prompts.encode(prompt, settings.template_args, settings.continue_final_message)
+            return self._chosen_replies(turn, count, cache_scope)
+        ids = turn.encoder.encode(prompt, settings.template_args, settings.continue_final_message)
         phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
         starts_turn = is_chat(prompt) and not settings.continue_final_message
         starts_text = starts_turn or not any(map(self.tokenizer.token_bytes, ids))
-        constraint = None
-        if settings.constraint:
-            salt = cache_scope.salt if cache_scope else None
-            constraint = self.constraints().compile(settings, phase, starts_text, salt)
-            phase = constraint.phase
+        salt = cache_scope.salt if cache_scope else None
+        constraint = turn.constraint(
+            lambda held: self.constraints().compile(held, phase, starts_text, salt)
+        )
+        phase = constraint.phase if constraint else phase
         limit = self.context if settings.max_new_tokens is None else int(settings.max_new_tokens)
         text, stops = self.manifest.text, settings.stop_strings
-        if not (settings.ignore_eos or constraint):  # a constraint says itself where a reply ends
+        if not (settings.ignore_eos or turn.has_own_end):
             stops += text.stop_strings
+        stop_ids = text.stop_ids if constraint else text.stop_ids + turn.stop_ids
         hidden = self._hidden_tokens() if stops else {}
         lookahead = StopLookahead(stops, hidden, self.tokenizer.token_bytes) if stops else None
-        marks = self._marks(prompt, settings, ids, cache_scope)
+        marks = self._marks(turn, ids, cache_scope)
         suppress = partial(_suppress, text.suppressed_ids) if text.suppressed_ids else None
         generation: Callable[..., Generation] = Generation
         if settings.prompt_logprobs:
@@ -90,33 +94,32 @@ class Responder:
                 ids,
                 Sampler(replace(settings, seed=seed), len(ids), self.manifest.vocab_size, mask),
                 max_length=min(len(ids) + limit, self.context),
-                stop_ids=frozenset(() if settings.ignore_eos else text.stop_ids),
+                stop_ids=frozenset(() if settings.ignore_eos else stop_ids),
             )
             request.cache_scope, request.lookahead = cache_scope, lookahead
             request.marks = marks.copy()
             return SampledReply(
                 self.engine,
                 request,
-                Detokenizer(self.tokenizer, starts_text),
+                Detokenizer(self.tokenizer, starts_text, turn.hidden_markers),
                 ReasoningSplitter(phase, self._tags),
                 StopFilter(stops, hidden),
-                turn.reader() if turn.reader else None,
+                turn.reader(),
             )
 
         return [reply(number) for number in range(count)]
 
-    def _chosen_replies(
-        self, prompt: Prompt, settings: Options, count: int, scope: CacheScope | None
-    ) -> list[Reply]:
+    def _chosen_replies(self, turn: Turn, count: int, scope: CacheScope | None) -> list[Reply]:
         with native_section():
             from nibblelm.runtime.chosen_reply import ChosenReply
             from nibblelm.text.labels import LabelSpeller
 
         # A label is scored at once, so a reasoning model is told not to think, or has its say cut.
+        prompt, settings = turn.prompt, turn.options
         if is_chat(prompt):
             arguments = {"enable_thinking": False, **(settings.template_args or {})}
             settings = replace(settings, template_args=arguments)
-        ids = self.prompts.encode(prompt, settings.template_args, settings.continue_final_message)
+        ids = turn.encoder.encode(prompt, settings.template_args, settings.continue_final_message)
         if self._opens_thought(ids):
             ids += self.tokenizer.encode(f"\n{self._tags.closing}\n\n")
         elif len(ids) > 1 and self.tokenizer.token_bytes(ids[-1]) == b" ":
@@ -125,23 +128,24 @@ class Responder:
             self._speller[:] = [LabelSpeller(self.tokenizer, self.manifest.vocab_size)]
         labels = (speller := self._speller[0]).spellings(settings.choices or ())
         self.prompts.check_ids(ids, reserve=max(map(len, labels)))
-        marks = self._marks(prompt, settings, ids, scope)
+        marks = self._marks(replace(turn, options=settings), ids, scope)
         return [ChosenReply(self.engine, speller, ids, labels, marks, scope) for _ in range(count)]
 
     @property
     def _tags(self) -> Tags:
         return reasoning_tags(self.manifest.text)
 
-    def _marks(
-        self, prompt: Prompt, settings: Options, ids: list[int], scope: CacheScope | None
-    ) -> set[int]:
+    def _marks(self, turn: Turn, ids: list[int], scope: CacheScope | None) -> set[int]:
         """Where a later prompt is likely to part from this one."""
         marks = [len(ids) - 1]
-        if self.engine.takes_snapshots and is_chat(prompt):
-            others = self.prompts.likely_followers(prompt, settings.template_args)
+        if self.engine.saves_states:  # raw text does not show where its question starts
+            marks += [len(ids) - back for back in _RAW_MARKS if back < len(ids)]
+        if self.engine.takes_snapshots and is_chat(turn.prompt):
+            others = turn.encoder.likely_followers(turn.prompt, turn.options.template_args)
             marks = [common_length(ids[:-1], other) for other in others] or marks
-        # Another request to a server reuses only whole blocks.
-        return {mark - mark % BLOCK_TOKENS if scope else mark for mark in marks}
+        if scope or self.engine.saves_states:  # other requests and processes reuse whole blocks
+            return {mark - mark % BLOCK_TOKENS for mark in marks}
+        return set(marks)
 
     def _hidden_tokens(self) -> dict[str, int]:
         controls = self.tokenizer.control_ids.items()

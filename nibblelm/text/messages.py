@@ -1,7 +1,7 @@
 """Messages in the form that a chat template reads, and finding one that it leaves out."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nibblelm.errors import NibbleError, OptionError
@@ -15,6 +15,26 @@ TryRender = Callable[[Sequence[Message]], str]  # gives "" for what the template
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TAG = "8093175264"  # digits, which no change of case and no escaping alters
 _END_TAG = "6152039847"
+
+
+class Marked(str):
+    """Content in which nibblelm itself has written markers, which count as the template's own."""
+
+    parts: list[str]  # text and markers by turns, starting and ending with text
+
+    def __new__(cls, parts: list[str]) -> "Marked":
+        marked = super().__new__(cls, "".join(parts))
+        marked.parts = parts
+        return marked
+
+    @classmethod
+    def joined(cls, separator: str, texts: Iterable[str]) -> "Marked":
+        """Of those that are not empty."""
+        parts = [""]
+        for number, text in enumerate(filter(None, texts)):
+            first, *rest = text.parts if isinstance(text, Marked) else [text]
+            parts[-1:] = [parts[-1] + (separator if number else "") + first, *rest]
+        return cls(parts)
 
 
 class MessageFitter:

@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, wraps
 from itertools import accumulate
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -272,13 +272,17 @@ def reply_bytes(tokenizer: Tokenizer, token: int) -> bytes:
 class Detokenizer:
     """Turns tokens into text one at a time, keeping the bytes of an unfinished character."""
 
-    def __init__(self, tokenizer: Tokenizer, starts_text: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, starts_text: bool, shown: Mapping[str, int] | None = None
+    ) -> None:
+        """`shown` are tokens that give their text here, though a reply would hide them."""
         self._tokenizer = tokenizer
+        self._shown = {token: text.encode() for text, token in (shown or {}).items()}
         self._drop_space = starts_text and tokenizer.adds_first_space
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
-        data = reply_bytes(self._tokenizer, token)
+        data = self._shown.get(token) or reply_bytes(self._tokenizer, token)
         if self._drop_space and data:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

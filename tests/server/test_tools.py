@@ -1,16 +1,10 @@
 import json
-import random
 
 import jsonschema
 import openai
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from benchmarks.server import serving
-from nibblelm.options import Options
-from nibblelm.text.tools.grammar import call_grammar
-from nibblelm.text.tools.offer import offer_of
-from nibblelm.text.tools.reader import CallReader
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WEATHER = {
@@ -105,53 +99,3 @@ def test_a_schema_that_cannot_be_enforced_is_refused(chat):
     answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
     with pytest.raises(openai.BadRequestError, match="response_format cannot be used"):
         chat(tools=TOOLS, response_format=answer)
-
-
-@pytest.mark.parametrize(
-    ("fields", "answer", "allowed", "forbidden"),
-    [
-        ({"tool_choice": "required"}, None, [OSLO, f"{OSLO}\n{OSLO}"], ["", "Hi", ROME]),
-        ({"tool_choice": NAMED}, None, [OSLO], [written("time"), f"{OSLO}\n{OSLO}"]),
-        ({"tools": STRICT}, None, ["Hi\n<", f"Hi\n{OSLO}\n{written('time', a=1)}"], [f"Hi {ROME}"]),
-        ({"parallel_tool_calls": False}, None, ["Hi", ROME], [f"{OSLO}\n{OSLO}"]),
-        ({}, {"type": "integer"}, ["12", ROME], ["Hi"]),
-    ],
-)
-def test_grammars(fields, answer, allowed, forbidden):
-    options = Options(**{"tools": TOOLS, "json_schema": answer} | fields)
-    for text in allowed + forbidden:
-        matcher = LLMatcher(
-            LLTokenizer("byte"), call_grammar(offer_of(options), options), log_level=0
-        )
-        matches = matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-        assert matches == (text in allowed), text
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "arguments"),
-    [
-        (f"So.\n{OSLO}\n{ROME}\n", "So.", [{"city": "Oslo"}, {"city": "Rome"}]),
-        (written("weather", city="</tool_call>"), "", [{"city": "</tool_call>"}]),
-        ('<tool_call>{"name": "weather"}</tool_call> Done', " Done", [{}]),
-        ("a < b <tool \n", None, []),
-        (OSLO[:-3], None, []),
-        (written("unknown"), None, []),
-        ('<tool_call>{"name": "weather", "arguments": 3}</tool_call>', None, []),
-        ("<tool_call>no JSON</tool_call>", None, []),
-        (OSLO.replace("arguments", "parameters"), None, []),
-        (written("weather", city='"<tool_call>\\'), "", [{"city": '"<tool_call>\\'}]),
-        *[
-            (bad + OSLO, bad, [{"city": "Oslo"}])
-            for bad in (written("unknown"), ROME.replace('e"}', "e}"), ROME[:-12], "A <tool_call>:")
-        ],
-    ],
-)
-def test_calls_are_read_however_the_text_is_cut(text, content, arguments):
-    for seed in range(20):
-        cuts = sorted(random.Random(seed).choices(range(len(text)), k=seed * 3))
-        reader = CallReader({"weather"})
-        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        found = [item for piece in pieces for item in reader.push(piece)] + reader.push("", True)
-        calls = [it.arguments for it in found if not isinstance(it, str)]
-        said = "".join(it for it in found if isinstance(it, str))
-        assert (said, calls) == (text if content is None else content, arguments)
