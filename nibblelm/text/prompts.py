@@ -46,6 +46,7 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
         self._templates: dict[bool, ChatTemplate] = {}  # for chats without tools, and with them
+        self._markers: Sequence[str] = ()
 
     def encode(
         self,
@@ -71,6 +72,12 @@ class PromptEncoder:
         unlimited = copy(self)
         unlimited._context = sys.maxsize
         return unlimited
+
+    def reserving(self, markers: Sequence[str]) -> PromptEncoder:
+        """One in whose chats only the template and `Marked` content can write these tokens."""
+        other = copy(self)
+        other._markers, other._templates = markers, {}
+        return other
 
     def _encode(self, prompt: Prompt, arguments: Mapping[str, Any], continues: bool) -> object:
         if is_chat(prompt):
@@ -134,17 +141,7 @@ class PromptEncoder:
     ) -> list[int]:
         if len(messages) > self._context:
             raise _HugePromptError(f"{len(messages):,} messages")
-        for number, message in enumerate(messages):
-            for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
-                if not isinstance(message, Mapping) or key not in message:
-                    raise NibbleError(f"Message {number} has no {key!r}.")
-                is_parts = key == "content" and isinstance(message[key], list | tuple)
-                check = _check_parts if is_parts else _check_text
-                check(message[key], f"The {key} of message {number}")
-            # A template would pass "User" on as it is, and the model knows no such speaker.
-            if (role := message["role"]) not in ROLES and role.strip().lower() in ROLES:
-                wanted = role.strip().lower()
-                raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
+        check_messages(messages)
         if "messages" in arguments:
             raise NibbleError("'messages' is the prompt itself, and cannot be a template argument.")
         texts = list(_strings_in([messages, arguments]))
@@ -153,11 +150,11 @@ class PromptEncoder:
             _check_text(text, "A message's field or a template argument")
         with native_section():
             tools = {**self._config.template_args, **arguments}.get("tools")
-            template = self._template(with_tools=tools is not None)
+            template = self.template(with_tools=tools is not None)
             ids = template.encode(messages, arguments, self._check_size, continues)
             return self._with_chat_bos(ids)
 
-    def _template(self, with_tools: bool) -> ChatTemplate:
+    def template(self, with_tools: bool) -> ChatTemplate:
         if template_source(self._config, with_tools) is None:
             raise NibbleError(
                 "This model has no chat template, so it cannot take messages. "
@@ -167,7 +164,9 @@ class PromptEncoder:
         from nibblelm.text.template import ChatTemplate
 
         if with_tools not in self._templates:
-            self._templates[with_tools] = ChatTemplate(self._config, self._tokenizer, with_tools)
+            self._templates[with_tools] = ChatTemplate(
+                self._config, self._tokenizer, with_tools, self._markers
+            )
         return self._templates[with_tools]
 
     def _with_chat_bos(self, ids: list[int]) -> list[int]:
@@ -198,6 +197,20 @@ class PromptEncoder:
             self._context,
             tokens,
         )
+
+
+def check_messages(messages: Sequence[Any]) -> None:
+    for number, message in enumerate(messages):
+        for key in ("role",) if _only_calls_tools(message) else ("role", "content"):
+            if not isinstance(message, Mapping) or key not in message:
+                raise NibbleError(f"Message {number} has no {key!r}.")
+            is_parts = key == "content" and isinstance(message[key], list | tuple)
+            check = _check_parts if is_parts else _check_text
+            check(message[key], f"The {key} of message {number}")
+        # A template would pass "User" on as it is, and the model knows no such speaker.
+        if (role := message["role"]) not in ROLES and role.strip().lower() in ROLES:
+            wanted = role.strip().lower()
+            raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
 
 
 def _only_calls_tools(message: object) -> bool:

@@ -47,13 +47,16 @@ def read_in_python(config, tokenizer, is_chat, with_own_stops, prompt, tokens, s
         request.tokens += tokens
         request.finished = True
 
+    prompts = SimpleNamespace(encode=lambda *_: list(prompt))
     reply = Responder(
         SimpleNamespace(text=config, vocab_size=1000),
         1000,
         tokenizer,
-        prompts=SimpleNamespace(encode=lambda *_: list(prompt)),
-        engine=SimpleNamespace(takes_snapshots=False, seconds=Counter(), submit=submit),
-        tools=ToolCaller(),
+        prompts,
+        engine=SimpleNamespace(
+            takes_snapshots=False, saves_states=False, seconds=Counter(), submit=submit
+        ),
+        tools=ToolCaller(prompts, tokenizer, config),
     ).make_reply(
         [{"role": "user"}] if is_chat else prompt, {"stop": stops, "ignore_eos": not with_own_stops}
     )

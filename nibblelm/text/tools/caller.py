@@ -1,49 +1,49 @@
-"""From a chat with tools to what the runtime needs: a prompt, a grammar and a reader."""
+"""From a chat with tools to what the runtime needs: a prompt, a constraint and a reader."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import OptionError
 from nibblelm.host import native_section
-from nibblelm.options import CONSTRAINTS, Options
-from nibblelm.text.prompts import Prompt, is_chat
+from nibblelm.options import Options
+from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
+from nibblelm.text.tokenizer import Tokenizer
 from nibblelm.text.tools.offer import offer_of
-from nibblelm.text.tools.reader import CallReader
+from nibblelm.text.tools.turn import Turn
 
-
-@dataclass(frozen=True)
-class Turn:
-    """A prompt and its options, with the tools worked into them."""
-
-    prompt: Prompt
-    options: Options
-    reader: Callable[[], CallReader] | None = None
-
-
-class _HeldToCalls(Options):
-    """Its `grammar` was made from the tools, so they get the blame for it."""
-
-    constraint = "tools"
+if TYPE_CHECKING:
+    from nibblelm.text.tools.tool_turn import ToolTemplate
 
 
 class ToolCaller:
+    def __init__(self, prompts: PromptEncoder, tokenizer: Tokenizer, config: TextConfig) -> None:
+        self._prompts, self._tokenizer, self._config = prompts, tokenizer, config
+        self._templates: dict[bool, ToolTemplate] = {}  # for chats without tools, and with them
+
     def turn(self, prompt: Prompt, options: Options) -> Turn:
-        if (offer := offer_of(options)) is None:
-            return Turn(prompt, options)
+        offer = offer_of(options)
+        if offer is None and not self._has_calls_to_fit(prompt, options):
+            return Turn(prompt, options, self._prompts)
         if not is_chat(prompt):
             raise OptionError("tools need messages: a raw prompt has no place to show them.")
-        if options.choices is not None:
+        if offer and options.choices is not None:
             raise OptionError("choices cannot go with tools: the reply would always be a label.")
+        chat: Sequence[Any] = prompt
         with native_section():
-            from nibblelm.text.tools.grammar import call_grammar
+            from nibblelm.text.tools.tool_turn import ToolTemplate
 
-        tools = [function.as_tool() for function in offer.shown]
-        options = replace(options, template_args={**(options.template_args or {}), "tools": tools})
-        if grammar := call_grammar(offer, options):
-            if options.ignore_eos:
-                raise OptionError("ignore_eos cannot go with these tools, which end a reply.")
-            fields: dict[str, Any] = vars(options) | dict.fromkeys(CONSTRAINTS)
-            options = _HeldToCalls(**{**fields, "grammar": grammar})
-        return Turn(prompt, options, partial(CallReader, {it.name for it in offer.callable}))
+            if (with_tools := offer is not None) not in self._templates:
+                parts = self._prompts, self._tokenizer, self._config.stop_ids
+                self._templates[with_tools] = ToolTemplate(*parts, with_tools)
+        return self._templates[with_tools].turn(chat, options, offer)
+
+    def _has_calls_to_fit(self, prompt: Prompt, options: Options) -> bool:
+        """Whoever hands `tools` to the template itself gets the chat as that renders it."""
+        if {**self._config.template_args, **(options.template_args or {})}.get("tools") is not None:
+            return False
+        return is_chat(prompt) and any(
+            isinstance(it, Mapping) and it.get("tool_calls") for it in prompt
+        )

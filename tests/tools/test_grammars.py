@@ -1,0 +1,140 @@
+"""What a grammar lets through is read as calls that obey their schemas, in every format."""
+
+import random
+
+import jsonschema
+import pytest
+
+from nibblelm import OptionError
+from nibblelm.text.tools.calls import ToolCall, assistant_message
+from tests.tools.rig import SOURCES, rig_of, tool
+from tests.tools.templates import LISTING_TOOLS, WITHOUT_TOOLS, WRITING_CALLS
+
+FORMATS = [*WRITING_CALLS, "granite", "phi", "plain"]
+FORMATS += [name for name in SOURCES if name not in WRITING_CALLS | LISTING_TOOLS | WITHOUT_TOOLS]
+PLACE = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "within": {"$ref": "#/$defs/place"}},
+    "required": ["name"],
+    "additionalProperties": False,
+}
+TRIP = tool(
+    "trip",
+    required=["city", "code"],
+    city={"enum": ["Oslo", "Oslo 2", "L'Aquila", "12"]},
+    code={"type": "string", "pattern": '^[A-Z"\\\\]{2}$'},
+    days={"type": "integer", "minimum": 1, "maximum": 9},
+    flag={"type": ["boolean", "null"]},
+    note={"anyOf": [{"type": "string"}, {"type": "null"}], "description": "Any"},
+    places={"type": "array", "items": {"$ref": "#/$defs/place"}},
+)
+TRIP["parameters"]["$defs"] = {"place": PLACE}
+EITHER = {"anyOf": [tool("", ["a b"], **{"a b": {"const": it}})["parameters"] for it in (1, "x")]}
+WEATHER = tool("weather", ["city"], city={"enum": ["Oslo"]}, note={"type": "string"})
+TOOLS = [TRIP, {"name": "either", "parameters": EITHER}, {"name": "time"}]
+SCHEMAS = {it["name"]: it.get("parameters", {"const": {}}) for it in TOOLS}
+
+
+def random_reply(rig, allowed, draw):
+    """It likes what closes a string or a call, or it would seldom end."""
+    closers = set(rig.tokenizer.encode("'\"}])")) | set(rig.ids.values())
+    tokens, wanted = [], []
+    while not tokens or tokens[-1] not in rig.stops:
+        choices = allowed(tokens)
+        if not wanted and len(choices) > 150 and draw.random() < 0.2:
+            wanted = rig.tokenizer.encode("\n</parameter>")
+        if wanted and wanted[0] in choices:
+            tokens.append(wanted.pop(0))
+        else:
+            wanted, closing = [], choices & closers
+            tokens.append(
+                draw.choice(sorted(closing if closing and draw.random() < 0.3 else choices))
+            )
+    return tokens
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("shows_markers", [False, True], ids=["hidden", "shown"])
+def test_a_random_model_obeys_the_schemas(name, shows_markers):
+    rig, draw = rig_of(name, shows_markers), random.Random(shows_markers)
+    options = {"tools": TOOLS, "tool_choice": "required"}
+    for _ in range(6):
+        tokens = random_reply(rig, rig.follower(**options), draw)
+        _, done = rig.reply(tokens, **options)
+        assert (done.text, done.finish_reason) == ("", "tool_calls")
+        for call in done.tool_calls:
+            jsonschema.validate(call.arguments, SCHEMAS[call.name])
+
+
+def written(rig, *cities):
+    calls = [ToolCall("weather", {"city": city, "note": "a, b"}) for city in cities]
+    tokens = rig.rendered(assistant_message("", calls), [WEATHER])
+    text = rig.plain.decode(tokens, skip_special_tokens=False).rpartition("</think>")[2].strip()
+    return text.replace("] [", "][")  # Mistral's first template has a space that its models lack
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_strict_function_leaves_text_free(name):
+    rig = rig_of(name)
+    options = {"tools": [WEATHER | {"strict": True}]}
+    assert rig.allows("Hi,\n<b> {a}", **options)
+    assert not rig.allows(written(rig, "Rome"), **options)
+    if "mistral list" not in name and "Nemo" not in name:  # whose templates add an id
+        assert rig.allows(written(rig, "Oslo"), **options)
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama", "gemma", "python"])
+def test_tools_beside_a_response_schema(name):
+    rig = rig_of(name)
+    options = {"tools": [WEATHER], "json_schema": tool("", ["nap"], nap={"const": 1})["parameters"]}
+    assert rig.allows('{"nap": 1}', **options)
+    assert rig.allows(written(rig, "Oslo"), **options)
+    assert not rig.allows("Hi", **options)
+
+
+@pytest.mark.parametrize("name", ["hermes", "plain", "mistral named"])
+def test_how_many_calls(name):
+    rig = rig_of(name)
+    one, two = written(rig, "Oslo"), written(rig, "Oslo", "Oslo")
+    for options, allowed in [
+        ({"tool_choice": "required"}, [one, two]),
+        ({"tool_choice": {"name": "weather"}}, [one]),
+        ({"parallel_tool_calls": False}, ["Hi", one, "Hi " + one]),
+    ]:
+        scripts = ["Hi", one, "Hi " + one, two]
+        assert [it for it in scripts if rig.allows(it, tools=[WEATHER], **options)] == allowed
+
+
+def test_a_marker_that_is_spelt_out_is_held_too():
+    rig, options = rig_of("gemma"), {"tools": [WEATHER | {"strict": True}]}
+    assert not rig.allows(rig.tokenizer.encode_parts([written(rig, "Rome")]), **options)
+
+
+def test_only_a_strict_or_forced_function_needs_a_schema_that_can_be_enforced():
+    rig, odd = rig_of("plain"), tool("odd", a={"$ref": "#/nothing"})
+    assert rig.allows(
+        '<tool_call>[{"name": "odd", "arguments": {"b": 1}}]</tool_call>', tools=[odd]
+    )
+    assert not rig.allows('<tool_call>[{"name": "even"}]</tool_call>', tools=[odd])
+    for options in (
+        {"tools": [odd | {"strict": True}]},
+        {"tools": [odd], "tool_choice": "required"},
+    ):
+        with pytest.raises(OptionError, match=r"^tools cannot be used"):
+            rig.reply("", **options)
+    with pytest.raises(OptionError, match=r"^json_schema cannot be used"):
+        rig.reply("", tools=[WEATHER], json_schema={"type": "colour"})
+
+
+@pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
+def test_a_misspelt_keyword_is_refused_as_in_a_response_schema(name):
+    with pytest.raises(OptionError, match="maxLength"):
+        misspelt = tool("f", a={"type": "string", "maxLenght": 1})
+        rig_of(name).reply("", tools=[misspelt], tool_choice="required")
+
+
+@pytest.mark.parametrize("own", [{"regex": r"\d+"}, {"grammar": 'start: "1" N\nN: /\\d/'}])
+def test_a_pattern_beside_held_calls(own):
+    rig, options = rig_of("hermes"), {"tools": [WEATHER], "parallel_tool_calls": False, **own}
+    scripts = ["12", written(rig, "Oslo"), "Hi"]
+    assert [rig.allows(it, **options) for it in scripts] == [True, True, False]
