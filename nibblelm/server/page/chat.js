@@ -44,7 +44,8 @@ async function ask(question, earlier) {
   scrollToEnd();
   try {
     const model = await connect(signal); // each time, since the server may have been restarted
-    turn.ending = await writeReply(turn, earlier, { ...settings(), model, signal, onChange: drawSoon });
+    const options = { ...settings(), model, signal, onChange: drawSoon };
+    turn.ending = await writeReply(turn, earlier, options);
   } catch (error) {
     if (!signal.aborted) failure = error;
     turn.ending = !failure ? "stopped" : failure instanceof ConnectionLost ? "lost" : "failed";

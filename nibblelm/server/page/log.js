@@ -14,7 +14,9 @@ const views = [];
 /** Only the last turn can have changed, but any may have come, gone or been dropped. */
 export function showTurns(turns) {
   keepingUp(() => {
-    while (views.length && views.at(-1).turn !== turns[views.length - 1]) views.pop().element.remove();
+    while (views.length && views.at(-1).turn !== turns[views.length - 1]) {
+      views.pop().element.remove();
+    }
     for (let at = Math.max(views.length - 1, 0); at < turns.length; at++) {
       views[at] ??= new TurnView(turns[at]);
       views[at].update(turns[at].dropped - (turns[at - 1]?.dropped ?? 0));

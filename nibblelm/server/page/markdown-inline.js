@@ -25,7 +25,7 @@ export function inline(text) {
   const spans = new Spans();
   const findBackticks = backtickFinder(text);
   let at = 0;
-  for (let match; (TOKEN.lastIndex = at), (match = TOKEN.exec(text)); ) {
+  for (let match; (match = nextToken(text, at));) {
     const { escaped, backticks, run, bracket, target, unlinked, enclosed, bare } = match.groups;
     spans.add(text.slice(at, match.index));
     at = match.index + match[0].length;
@@ -42,6 +42,11 @@ export function inline(text) {
   }
   spans.add(text.slice(at));
   return joined(spans.nodes);
+}
+
+function nextToken(text, from) {
+  TOKEN.lastIndex = from;
+  return TOKEN.exec(text);
 }
 
 /** The nodes so far. An open marker lies among them as text, until a later one closes it. */
@@ -66,7 +71,7 @@ class Spans {
       return opener.marker[0] === run[0] && !isAmbiguous; // as in *one**two**three*
     };
     let marker = run;
-    for (let opener; canClose && marker && (opener = this.#open.findLast(isMatch)); ) {
+    for (let opener; canClose && marker && (opener = this.#open.findLast(isMatch));) {
       const used = Math.min(marker.length, opener.marker.length, 2);
       const children = this.#close(opener);
       const unused = opener.marker.slice(used);
@@ -83,7 +88,7 @@ class Spans {
     const opener = this.#open.findLast((it) => it.isBracket);
     const address = target.replace(/^<|>$/g, "");
     if (opener && SAFE_ADDRESS.test(address)) {
-      const label = this.#close(opener).flatMap((node) => (node.tag === "a" ? node.children : node));
+      const label = this.#close(opener).flatMap((it) => (it.tag === "a" ? it.children : it));
       this.#open = this.#open.filter((it) => !it.isBracket); // links do not nest
       this.add(link(address, label.length ? label : [address]));
     } else {
@@ -139,8 +144,8 @@ function link(href, label) {
 function joined(nodes) {
   const result = [];
   for (const node of nodes.filter(Boolean)) {
-    if (typeof node === "string" && typeof result.at(-1) === "string") result.push(result.pop() + node);
-    else result.push(node);
+    const extendsText = typeof node === "string" && typeof result.at(-1) === "string";
+    result.push(extendsText ? result.pop() + node : node);
   }
   return result;
 }

@@ -11,6 +11,7 @@ const TAB = 4;
 
 const FENCE = /^ {0,3}(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
 const HEADING = /^ {0,3}(#{1,6})(?:[ \t]|$)/;
+const CLOSING_HASHES = /(^|\s)#+$/;
 const UNDERLINE = /^ {0,3}(?:(={3,})|-{3,})\s*$/; // at one "-", each list would start as a heading
 const RULE = /^ {0,3}([-*_])(?:[ \t]*\1){2,}\s*$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -61,6 +62,7 @@ class Lines {
     return taken;
   }
 
+  /** Past either end, the text is blank. */
   peek(offset) {
     return this.#texts[this.#at + offset] ?? "";
   }
@@ -69,7 +71,8 @@ class Lines {
 function indentedCode(lines) {
   if (indent(lines.next) < TAB) return null;
   const code = lines.takeWhile((line) => isBlank(line) || indent(line) >= TAB);
-  return codeBlock(code.map((line) => dedent(line, TAB)).join("\n").trimEnd(), "");
+  while (isBlank(code.at(-1))) code.pop();
+  return codeBlock(code, TAB, "");
 }
 
 function fencedCode(lines) {
@@ -81,11 +84,12 @@ function fencedCode(lines) {
     return !closing?.startsWith(fence) || rest;
   });
   lines.take();
-  return codeBlock(code.map((line) => dedent(line, margin)).join("\n"), language);
+  return codeBlock(code, margin, language);
 }
 
-function codeBlock(code, language) {
-  const copy = element("button", ["Copy"], { type: "button", class: "copy", "aria-label": "Copy code" });
+function codeBlock(texts, margin, language) {
+  const code = texts.map((line) => dedent(line, margin)).join("\n");
+  const copy = element("button", ["Copy"], { class: "copy", "aria-label": "Copy code" });
   return element("figure", [
     element("figcaption", [element("span", [language]), copy]),
     element("pre", [element("code", [code])], { tabindex: 0 }), // so that keys can scroll it
@@ -95,12 +99,14 @@ function codeBlock(code, language) {
 function heading(lines) {
   const [marker, level] = HEADING.exec(lines.next) ?? [];
   if (!marker) return null;
-  const title = lines.take().slice(marker.length).trim().replace(/(^|\s)#+$/, "");
-  return element(`h${level.length}`, inline(title.trim()));
+  const title = lines.take().slice(marker.length).trim();
+  return element(`h${level.length}`, inline(title.replace(CLOSING_HASHES, "").trim()));
 }
 
 function rule(lines) {
-  return RULE.test(lines.next) && lines.take() ? element("hr") : null;
+  if (!RULE.test(lines.next)) return null;
+  lines.take();
+  return element("hr");
 }
 
 function quote(lines, depth) {
@@ -164,7 +170,8 @@ function paragraph(lines) {
     (line, _, following) =>
       (isProse(line) || isFalseItem(line)) && !UNDERLINE.test(line) && !columns(line, following),
   );
-  const content = inline([first, ...rest].map((line) => line.trim()).join("\n"));
+  // Indents are kept, because small models often write code with no fence.
+  const content = inline([first.trim(), ...rest.map((line) => line.trimEnd())].join("\n"));
   const [underline, isDouble] = UNDERLINE.exec(lines.peek(0)) ?? [];
   if (!underline) return element("p", content);
   lines.take();

@@ -14,13 +14,18 @@ export async function writeReply(turn, earlier, { model, system, temperature, si
     const dropped = turnsToDrop(earlier, questionTokens, model.context);
     const history = historyTokens(earlier, dropped);
     const kept = earlier.slice(dropped);
-    const request = { model: model.id, messages: messages(system, kept, turn.question), temperature };
+    const request = {
+      model: model.id,
+      messages: messages(system, kept, turn.question),
+      temperature,
+    };
     let chunks;
     try {
       chunks = await streamChat(request, signal);
     } catch (error) {
       if (error.code !== "context_length_exceeded") throw error;
-      if (!kept.length) throw new Refusal(`This message does not fit, even alone. ${error.message}`);
+      const beside = system ? "with only the system prompt" : "alone";
+      if (!kept.length) throw new Refusal(`The message does not fit ${beside}. ${error.message}`);
       questionTokens = model.context - history; // at least
       continue;
     }

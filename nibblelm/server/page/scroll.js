@@ -2,11 +2,13 @@
 
 import { page } from "./elements.js";
 
-const NEAR_END = 32; // pixels; the end may move on by a line while the reader scrolls to it
+const NEAR_END = 24; // pixels
+const GLIDE_MS = 400; // a smooth scroll aims at where the end was when it began
 
 const box = page.scroller;
 let isFollowing = true;
 let lastTop = 0;
+let recentEnd = 0;
 
 /** Makes a change to the conversation, and keeps its end in view. */
 export function keepingUp(change) {
@@ -14,6 +16,7 @@ export function keepingUp(change) {
   change();
   if (isFollowing) scrollToEnd();
   lastTop = box.scrollTop;
+  setTimeout((then) => (recentEnd = then), GLIDE_MS, end());
 }
 
 export function scrollToEnd() {
@@ -24,10 +27,14 @@ export function scrollToEnd() {
 
 /** The direction tells what the reader wants. By distance alone, a small move would be undone. */
 function noticeMove() {
-  const below = box.scrollHeight - box.clientHeight - box.scrollTop;
-  if (box.scrollTop < lastTop && below > 1) isFollowing = false;
-  if (box.scrollTop > lastTop && below < NEAR_END) isFollowing = true;
-  lastTop = box.scrollTop;
+  const top = box.scrollTop;
+  if (top >= end() - 1 || (top > lastTop && top >= recentEnd - NEAR_END)) isFollowing = true;
+  else if (top < lastTop) isFollowing = false;
+  lastTop = top;
+}
+
+function end() {
+  return box.scrollHeight - box.clientHeight;
 }
 
 box.addEventListener("scroll", noticeMove);

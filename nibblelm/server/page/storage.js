@@ -37,11 +37,14 @@ function areTurns(turns) {
     (turn, at) =>
       isLike(newTurn(""), turn) &&
       Object.hasOwn(ENDINGS, turn.ending) &&
-      Object.hasOwn(turns, turn.dropped) &&
+      Number.isInteger(turn.dropped) &&
+      turn.dropped >= 0 &&
       turn.dropped <= at,
   );
 }
 
 function isLike(example, value) {
-  return Object.keys(example).every((key) => value?.[key]?.constructor === example[key].constructor);
+  return Object.keys(example).every(
+    (key) => value?.[key]?.constructor === example[key].constructor,
+  );
 }

@@ -30,7 +30,9 @@ function build(node) {
 }
 
 function isSameKind(one, other) {
-  return one.tag === other.tag && JSON.stringify(one.attributes) === JSON.stringify(other.attributes);
+  return (
+    one.tag === other.tag && JSON.stringify(one.attributes) === JSON.stringify(other.attributes)
+  );
 }
 
 function rewrite(textNode, text) {

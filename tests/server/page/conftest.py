@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.server.page.driving import KEY, LAN_NAME, Server, Tab
 
-PATIENCE = 8_000  # milliseconds
+PATIENCE = 60_000  # milliseconds
 CHROMIUM_FLAGS = [
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"),
@@ -17,7 +17,7 @@ CHROMIUM_FLAGS = [
 
 @pytest.fixture(scope="module")
 def server(smol_artifact):
-    with Server(smol_artifact) as server:
+    with Server(smol_artifact, context=2048) as server:  # room for a reply of many seconds
         yield server
 
 

@@ -9,8 +9,7 @@ import time
 from playwright.sync_api import expect
 
 KEY = "open-sesame"
-CONTEXT = 384
-LAN_NAME = "device.test"  # the browser takes it for 127.0.0.1, but does not trust it as it does that
+LAN_NAME = "device.test"  # the browser takes it for 127.0.0.1, but not for a secure origin
 COMPLETIONS = "**/v1/chat/completions"
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 
@@ -30,13 +29,13 @@ DONE = "data: [DONE]\n\n"
 
 
 class Server:
-    def __init__(self, artifact):
+    def __init__(self, artifact, context):
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self._command = [
             *(sys.executable, "-m", "nibblelm", "server", artifact, "--port", str(self.port)),
             *("--api-key", KEY, "--allow-host", LAN_NAME, "--threads", "1"),
-            *("--context", str(CONTEXT), "--temperature", "0"),
+            *("--context", str(context), "--temperature", "0"),
         ]
 
     def __enter__(self):

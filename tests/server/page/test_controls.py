@@ -17,16 +17,18 @@ def test_a_double_click_is_one_action(visit):
     tab.page.route(COMPLETIONS, lambda route: None)  # no reply comes, so Stop gives the text back
     tab.message.fill("Hi")
     box = tab.button("Send").bounding_box()
+    spot = box["x"] + 9, box["y"] + 9
 
     def two_taps():
         """As a browser reports them that does not count clicks."""
         for _ in range(2):
-            tab.page.mouse.click(box["x"] + 9, box["y"] + 9)
+            tab.page.mouse.click(*spot)
 
     def slow_double_click():
-        tab.page.mouse.down(), tab.page.mouse.up()
+        tab.page.mouse.click(*spot)
         expect(tab.page.locator("#send")).to_be_enabled()
-        tab.page.mouse.down(click_count=2), tab.page.mouse.up(click_count=2)
+        tab.page.mouse.down(click_count=2)
+        tab.page.mouse.up(click_count=2)
 
     for click_twice in (two_taps, slow_double_click):
         for then_shown, text in (("Stop", ""), ("Send", "Hi")):
@@ -87,7 +89,9 @@ def test_enter_that_confirms_a_composition_sends_nothing(visit):
     tab = visit()
     expect(tab.message).to_be_focused()
     devtools = tab.page.context.new_cdp_session(tab.page)
-    devtools.send("Input.imeSetComposition", {"text": "ねこ", "selectionStart": 2, "selectionEnd": 2})
+    devtools.send(
+        "Input.imeSetComposition", {"text": "ねこ", "selectionStart": 2, "selectionEnd": 2}
+    )
     enter = {"type": "rawKeyDown", "key": "Enter"}
     devtools.send("Input.dispatchKeyEvent", enter | {"windowsVirtualKeyCode": 13})
     devtools.send("Input.insertText", {"text": "猫"})

@@ -35,7 +35,7 @@ HELPERS = r"""async () => {
     const detail = node.href ?? node.start ?? (node.style.textAlign || node.className);
     return [[node.localName, detail, ...children]];
   };
-  window.parse = (html) => new DOMParser().parseFromString(`<div>${html}`, "text/html").body.firstChild;
+  window.parse = (html) => Object.assign(document.createElement("div"), { innerHTML: html });
 }"""
 
 
@@ -73,6 +73,7 @@ def test_ordinary_markdown_equals_the_reference(page, text):
         "[a](javascript:alert(1)) [a](JaVaScRiPt:alert(1)) <javascript:alert(1)>",
         "[a](data:text/html,x) [a](file:///x) [a](/v1/models) [a](//a.example) ![a](x.png)",
         "[a](\x01javascript:x) [a](javascript&colon;x) &lt;b&gt; &amp;",
+        "def f(x):\n    return x",
         "2*3*4 and x**2 + y**2, a ****** b, ~5 to ~6",
     ],
 )
@@ -118,7 +119,8 @@ def test_hostile_text_neither_hangs_nor_nests_deeply(page):
     ]
     check = """async (texts) => {
       const { markdown } = await import("./markdown.js");
-      const depth = (nodes = []) => nodes.reduce((most, it) => Math.max(most, 1 + depth(it.children)), 0);
+      const depth = (nodes = []) =>
+        nodes.reduce((most, it) => Math.max(most, 1 + depth(it.children)), 0);
       return texts.map((text) => depth(markdown(text)));
     }"""
     assert max(page.evaluate(check, texts)) < 100
