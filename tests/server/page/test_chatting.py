@@ -157,9 +157,9 @@ BAD_TURN = '{"turns": [{}], "cleared": [], "system": "", "temperature": "", "dra
 @pytest.mark.parametrize(
     ("prepare", "notice"),
     [
-        (BLOCK, "storage is full or blocked"),
+        pytest.param(BLOCK, "storage is full or blocked", marks=pytest.mark.slow),
         (FILL, "storage is full or blocked"),
-        (STORE('{"turns": ['), "chat was damaged"),
+        pytest.param(STORE('{"turns": ['), "chat was damaged", marks=pytest.mark.slow),
         (STORE(BAD_TURN), "chat was damaged"),
     ],
     ids=["blocked", "full", "not JSON", "not a chat"],

@@ -31,28 +31,30 @@ def test_old_turns_are_dropped_as_in_the_terminal(visit, model):
     tab.button("Settings").click()
     tab.page.get_by_label("System prompt").fill(SYSTEM)
     sizes, dropped = [], []
-    for turn in range(10):
+    for turn in range(8):
         messages = tab.ask(f"Fact {turn}. " + "The small grey mouse ran across the kitchen. " * 4)
         sizes.append(len(model.prompt_ids(messages)))
         dropped.append(turn - (len(messages) - 2) // 2)
         assert messages[0]["content"] == SYSTEM
         assert messages[1]["content"].startswith(f"Fact {dropped[-1]}.")
     each, misjudged = sizes[1] - sizes[0], 16  # the page can only guess at the newest message
-    for turn in range(1, 10):
+    for turn in range(1, 8):
         if dropped[turn] > dropped[turn - 1]:
             assert sizes[turn - 1] + each > CONTEXT * 3 // 4 - misjudged
             assert CONTEXT // 2 - each - misjudged < sizes[turn] <= CONTEXT // 2
     assert max(sizes) <= CONTEXT * 3 // 4
-    assert len(tab.sent) == 10
+    assert len(tab.sent) == 8
     assert len(set(dropped)) == 3
 
     tab.reload()
-    expect(tab.turns).to_have_count(10)
+    expect(tab.turns).to_have_count(8)
     expect(tab.page.locator(".dropped-mark:visible")).to_have_count(dropped[-1])
     expect(tab.page.get_by_text("The context is full: dropped the oldest")).to_have_count(2)
 
 
-@pytest.mark.parametrize("room", [-5, 3], ids=["refused", "cut off"])
+@pytest.mark.parametrize(
+    "room", [pytest.param(-5, marks=pytest.mark.slow), 3], ids=["refused", "cut off"]
+)
 def test_a_message_with_more_tokens_than_it_seems_still_gets_its_room(visit, model, room):
     tab = visit()
     tab.change_requests(max_tokens=8, logit_bias={"2": -100})

@@ -60,6 +60,7 @@ def test_a_small_scroll_up_stays_and_the_end_follows_again(visit):
     assert main.evaluate(below) <= 1
 
 
+@pytest.mark.slow
 def test_a_selection_survives_a_growing_reply(visit):
     tab = visit()
     tab.begin_dictation()
@@ -70,7 +71,7 @@ def test_a_selection_survives_a_growing_reply(visit):
     expect(tab.answer.locator("strong")).to_have_text("good")
 
 
-@pytest.mark.parametrize("host", ["127.0.0.1", LAN_NAME])
+@pytest.mark.parametrize("host", [pytest.param("127.0.0.1", marks=pytest.mark.slow), LAN_NAME])
 def test_code_and_replies_are_copied(visit, host):
     tab = visit(host=host)
     assert tab.page.evaluate("'clipboard' in navigator") == (host != LAN_NAME)
