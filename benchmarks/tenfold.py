@@ -11,9 +11,10 @@ from tempfile import TemporaryDirectory
 from time import process_time
 from typing import NamedTuple
 
+from nibblelm.batch.json_output import JsonOutput
 from nibblelm.batch.results import describe_origin, open_results
 from nibblelm.batch.rows import Settings, answer_lines
-from nibblelm.batch.source import open_source, read_lines
+from nibblelm.batch.source import open_source
 from nibblelm.chat.conversation import Conversation
 from nibblelm.runtime.batching import BATCH_SIZE
 from nibblelm.runtime.model import Model, responder_of
@@ -51,9 +52,9 @@ def batch(model: Model, rows: int) -> list[int]:
             file.writelines(json.dumps({"prompt": _text(12, row)}) + "\n" for row in range(rows))
         with (
             open_source(path) as source,
-            open_results(output, describe_origin(model, source, settings), False) as results,
+            open_results(output, JsonOutput(), describe_origin(model, source, settings), False) as results,
         ):
-            for result in answer_lines(model, read_lines(path), settings):
+            for result in answer_lines(model, source.lines(), settings):
                 results.write(result)
                 lengths.append(result["prompt_tokens"] + REPLY["max_new_tokens"])
     return lengths

@@ -7,11 +7,11 @@ from typing import Literal
 
 from nibblelm.files import JSON_SUFFIXES, parse_json
 
-Format = Literal["jsonl", "text"]
+Format = Literal["csv", "tsv", "jsonl", "text"]
+TABLES = ("csv", "tsv")
 
 HEAD_ROWS = 5  # enough to see past a title or a comment
 
-_TABLE_SUFFIXES = (".csv", ".tsv")
 _PROMPT_COLUMNS = {"prompt", "prompts", "messages", "text", "question", "instruction", "input"}
 _COLUMN_NAME = re.compile(r"[\w.:#()-]*( [\w.:#()-]+){0,2}")
 _OBJECT_START = re.compile(r"""\s*\{\s*["']""")
@@ -20,13 +20,16 @@ _ARRAY_START = re.compile(r'\s*\[[\s\[]*($|\{\s*("|$)|"(\\.|[^"\\])*"\s*,)')
 _MEMBER = re.compile(r'[\s,]*"[^"]*"\s*:')
 
 
-def guess_format(path: Path, head: Sequence[str]) -> Format:
-    if path.suffix.lower() in JSON_SUFFIXES or any(map(_ROW_START.match, head)):
+def guess_format(path: Path, head: Sequence[str], has_columns: bool) -> Format:
+    suffix = path.suffix.lower()
+    if suffix in JSON_SUFFIXES or any(map(_ROW_START.match, head)):
         return "jsonl"
-    return "jsonl" if head and _OBJECT_START.match(head[0]) else "text"
+    if head and _OBJECT_START.match(head[0]):
+        return "jsonl"
+    return "csv" if has_columns or suffix[1:] in TABLES or _has_header(head) else "text"
 
 
-def other_layout(path: Path, head: Sequence[str], format: Format) -> str | None:
+def other_layout(head: Sequence[str], format: Format) -> str | None:
     """What the file is, in words, if its lines are not rows."""
     first, second, *_ = *head, "", ""
     if _is_array(first):
@@ -36,10 +39,7 @@ def other_layout(path: Path, head: Sequence[str], format: Format) -> str | None:
         return "a JSON array"
     elif first.strip() == "{" or (_OBJECT_START.match(first) and _MEMBER.match(second)):
         return "JSON with each object spread over several lines"
-    if any(map(_ROW_START.match, head)):
-        return None
-    named = format == "text" and path.suffix.lower() in _TABLE_SUFFIXES
-    if named or _is_header(first, 1) or any(_is_header(line, 2) for line in head):
+    if format == "jsonl" and _has_header(head) and not any(map(_ROW_START.match, head)):
         return "a CSV or TSV table"
     return None
 
@@ -50,6 +50,10 @@ def _is_array(line: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _has_header(head: Sequence[str]) -> bool:
+    return any(_is_header(line, 2 if row else 1) for row, line in enumerate(head))
 
 
 def _is_header(line: str, least_columns: int) -> bool:

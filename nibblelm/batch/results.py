@@ -1,16 +1,13 @@
-"""The output of a batch, which is also its checkpoint: its whole lines are the finished rows."""
+"""The output of a batch, which is also its checkpoint: its whole rows are the finished ones."""
 
-import codecs
 import hashlib
-import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NotRequired, TypedDict
+from typing import Any, BinaryIO, Protocol
 
 import msgspec
 
@@ -19,23 +16,19 @@ from nibblelm.batch.record import Origin, differences, read_record, record_path,
 from nibblelm.batch.rows import Result, Settings
 from nibblelm.batch.source import Source
 from nibblelm.errors import NibbleError
-from nibblelm.files import lock, make_parent, naming_full_disk, parse_json
+from nibblelm.files import lock, make_parent, naming_full_disk
 from nibblelm.runtime.model import Model
 
-# JSON leaves these as they are, but a terminal obeys them, or a reader ends a line at them.
-_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
+class Output(Protocol):
+    """A form in which results are stored."""
 
-class _Error(TypedDict):
-    message: str
+    header: bytes
 
+    def encode(self, result: Result) -> bytes: ...
 
-class _Written(TypedDict):
-    """What resuming reads of a result."""
-
-    index: int
-    finish_reason: NotRequired[str]
-    error: NotRequired[_Error]
+    def read_back(self, file: BinaryIO) -> Iterator[Mapping[str, Any]]:
+        """Each whole result, with `file` at its end. Anything foreign is a ValueError."""
 
 
 @dataclass
@@ -43,15 +36,18 @@ class Results:
     """Writes results, and counts them with those that the file already had."""
 
     file: BinaryIO
+    output: Output
     rows: int = 0
     cut: int = 0  # at their length limit
     failed: int = 0
     first_error: str | None = None
 
+    def begin(self) -> None:
+        self.file.write(self.output.header)
+        self.file.flush()
+
     def write(self, result: Result) -> None:
-        text = json.dumps(result, ensure_ascii=False)
-        text = _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-        self.file.write(text.encode(errors="replace") + b"\n")
+        self.file.write(self.output.encode(result))
         self.file.flush()
         self.count(result)
 
@@ -96,18 +92,20 @@ def _fingerprint(manifest: Manifest) -> str:
 
 
 @contextmanager
-def open_results(path: Path, origin: Origin, overwrite: bool) -> Iterator[Results]:
+def open_results(path: Path, output: Output, origin: Origin, overwrite: bool) -> Iterator[Results]:
     """Continue `path` after its last whole row or, if it is empty or with `overwrite`, start it."""
     if path.exists() and not path.is_file():
         with naming_full_disk(path), path.open("wb") as device:
-            yield Results(device)
+            results = Results(device, output)
+            results.begin()
+            yield results
         return
     record = record_path(path)
     read_record(record)  # so that a refusal leaves no empty output behind
     make_parent(record)
     with naming_full_disk(path), path.open("a+b") as file:
         lock(file, if_held=partial(_refuse_second_run, path))
-        results, status = Results(file), os.fstat(file.fileno())
+        results, status = Results(file, output), os.fstat(file.fileno())
         if status.st_size and not overwrite:
             _check_origin(path, record, origin)
             if (size := _count_whole_rows(path, results)) < status.st_size:
@@ -115,6 +113,8 @@ def open_results(path: Path, origin: Origin, overwrite: bool) -> Iterator[Result
         else:
             file.truncate(0)  # first, or a kill could leave old rows under a new record
             write_record(record, origin, status.st_mode)
+        if not results.rows:
+            results.begin()
         yield results
 
 
@@ -133,27 +133,13 @@ def _count_whole_rows(path: Path, results: Results) -> int:
     """Returns the bytes that they take. What follows is a row that a kill cut short."""
     size = 0
     with path.open("rb") as file:
-        for line in file:
-            misfit = f"its line {results.rows + 1} is not the result of row {results.rows}"
-            if not line.endswith(b"\n"):
-                if not _begins_result(line, results.rows):
-                    raise _refusal(path, misfit)
-                break
-            try:
-                result = parse_json(line.decode("utf-8-sig"), _Written)
-            except ValueError as error:
-                raise _refusal(path, f"{misfit} ({error})") from None
-            if result["index"] != results.rows:
-                raise _refusal(path, misfit)
-            results.count(result)
-            size += len(line)
+        try:
+            for result in results.output.read_back(file):
+                results.count(result)
+                size = file.tell()
+        except ValueError as misfit:
+            raise _refusal(path, str(misfit)) from None
     return size
-
-
-def _begins_result(line: bytes, row: int) -> bool:
-    opening = b'{"index": %d, ' % row
-    written = line.removeprefix(codecs.BOM_UTF8).rstrip(b"\0")  # a power cut may leave zeros
-    return opening.startswith(written[: len(opening)])
 
 
 def _refusal(path: Path, cause: str) -> NibbleError:

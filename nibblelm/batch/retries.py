@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from nibblelm.batch.rows import Result
-from nibblelm.batch.source import Line
+from nibblelm.batch.lines import Line
 from nibblelm.errors import NibbleError
 
 MAX_RETRIES = 3  # in a row, with no result between them

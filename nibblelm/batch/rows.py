@@ -7,13 +7,15 @@ apart from the rest, in any process.
 import hashlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import msgspec
 
+from nibblelm.batch.columns import plain
 from nibblelm.batch.input_format import Format
-from nibblelm.batch.source import Line
+from nibblelm.batch.lines import Line, NotJsonError, Row
+from nibblelm.batch.template import Template
 from nibblelm.batch.truncation import CutShortError, MatchChecker
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.options import CONSTRAINTS, Options
@@ -21,13 +23,7 @@ from nibblelm.runtime.batching import BATCH_SIZE, Job
 from nibblelm.runtime.model import Model, responder_of
 from nibblelm.text.prompts import Prompt, is_chat
 
-Row = dict[str, Any]
 Result = dict[str, Any]
-
-
-class NotJsonError(NibbleError):
-    """A line that cannot be read as a row at all."""
-
 
 ERROR_CODES: dict[type[NibbleError], str] = {
     NotJsonError: "invalid_json",
@@ -36,6 +32,7 @@ ERROR_CODES: dict[type[NibbleError], str] = {
     PromptTooLongError: "prompt_too_long",
 }
 
+_OPTIONS = {option.name for option in fields(Options)}
 # A table writes 8.0 for 8 in a column that has gaps.
 _WHOLE_NUMBERS = msgspec.json.Decoder(
     float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
@@ -49,31 +46,43 @@ class Settings:
     seed: int = 0  # mixed into the seed of each row that has none
     system: str | None = None  # for the rows that have none; implies `chat`
     chat: bool = False  # a prompt is a user's message, not raw text
+    template: Template | None = None  # makes each prompt from the row's columns
+    output: str | None = None  # "csv" or "tsv", in place of JSON Lines
 
 
 def answer_lines(
     model: Model, lines: Iterable[Line], settings: Settings, batch_size: int = BATCH_SIZE
 ) -> Generator[Result, None, None]:
     """One result for each line, in order. A bad row's holds an error, and the rest go on."""
-    started: deque[tuple[Line, Any, Job | NibbleError]] = deque()  # with their ids
+    started: deque[tuple[Line, Row, Job | NibbleError]] = deque()
     matches = MatchChecker(responder_of(model))
 
     def jobs() -> Iterator[Job | NibbleError]:
         for line in lines:
-            row_id, job = _read_job(model, line, settings)
-            started.append((line, row_id, job))
+            row, job = _read_job(model, line, settings)
+            started.append((line, row, job))
             yield job
 
     for outcome in model.generate_each(jobs(), batch_size=batch_size):
-        line, row_id, job = started.popleft()
-        fields: dict[str, Any]
+        line, row, job = started.popleft()
+        said: dict[str, Any]
         if isinstance(outcome, NibbleError):
-            fields = {"error": _describe(outcome, line)}
+            said = {"error": _describe(outcome, line)}
         elif isinstance(job, tuple) and (cut := matches.fault(outcome, Options(**job[1]))):
-            fields = {"finish_reason": outcome.finish_reason, "error": _describe(cut, line)}
+            said = {"finish_reason": outcome.finish_reason, "error": _describe(cut, line)}
         else:
-            fields = {name: value for name, value in asdict(outcome).items() if name != "token_ids"}
-        yield {"index": line.row, "id": row_id, **fields}
+            said = {name: value for name, value in asdict(outcome).items() if name != "token_ids"}
+        carried = {"columns": row} if settings.template or settings.output else {}
+        yield {"index": line.row, "id": _id(row, settings), **carried, **said}
+
+
+def row_options(row: Row, settings: Settings) -> dict[str, Any]:
+    """The fields that are options. A table's cells never are, nor is what a template quotes."""
+    if settings.template is None:
+        names = row.keys() - {"id", "prompt", "messages"}  # an unknown one fails its row
+    else:
+        names = _OPTIONS - set(settings.template.columns) if settings.format == "jsonl" else set()
+    return _given({name: value for name, value in row.items() if name in names})
 
 
 def check_shared_options(model: Model, settings: Settings) -> None:
@@ -105,37 +114,36 @@ def check_some_row_runs(model: Model, lines: Iterable[Line], settings: Settings)
         raise NibbleError(f"No row can run, so nothing was written. {first_error}")
 
 
-def _read_job(model: Model, line: Line, settings: Settings) -> tuple[Any, Job | NibbleError]:
-    """A line's id and its job."""
+def _read_job(model: Model, line: Line, settings: Settings) -> tuple[Row, Job | NibbleError]:
     row: Row = {}
     try:
-        row = _read_row(line.text, settings.format)
-        return row.get("id"), _job(row, settings, model.manifest.text.sampling)
+        row = line.fields(settings.format)
+        return row, _job(model, row, settings)
     except NibbleError as error:
-        return row.get("id"), error
+        return row, error
 
 
-def _read_row(text: str, format: Format) -> Row:
-    if format == "text":
-        row = {"prompt": text}
-    else:
-        try:
-            row = msgspec.json.decode(text, type=Row)
-        except UnicodeError:
-            raise NotJsonError("It is not UTF-8 text.") from None
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise NotJsonError(f"A row is one JSON object on one line. {error}.") from None
-    # Tables write null in the columns that a row does not use.
+def _given(row: Row) -> Row:
+    """Tables write null in the columns that a row does not use."""
     return {name: value for name, value in row.items() if value is not None}
 
 
-def _job(row: Row, settings: Settings, chat_sampling: dict[str, Any]) -> Job:
-    prompt = _prompt(row, settings)
-    own = {name: value for name, value in row.items() if name not in ("id", "prompt", "messages")}
-    shared = (chat_sampling if is_chat(prompt) else {}) | settings.options
+def _id(row: Row, settings: Settings) -> Any:
+    if settings.format == "jsonl":
+        return row.get("id")
+    return next((cell or None for name, cell in row.items() if plain(name) == "id"), None)
+
+
+def _job(model: Model, row: Row, settings: Settings) -> Job:
+    template, own = settings.template, row_options(row, settings)
+    request = _given({"id": _id(row, settings), "prompt": template.fill(row)} if template else row)
+    prompt = _prompt(request, settings)
+    if template and isinstance(prompt, str):
+        prompt = responder_of(model).prompts.encode_filled(template.texts, template.cells(row))
+    shared = (model.manifest.text.sampling if is_chat(prompt) else {}) | settings.options
     if own.keys() & CONSTRAINTS:  # one kind replaces another
         shared = {name: value for name, value in shared.items() if name not in CONSTRAINTS}
-    return prompt, shared | {"seed": _seed(row, settings.seed)} | own
+    return prompt, shared | {"seed": _seed(request, settings.seed)} | own
 
 
 def _prompt(row: Row, settings: Settings) -> Prompt:

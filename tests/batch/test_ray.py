@@ -28,14 +28,14 @@ sys.stdin.read()
 """
 BROKEN_JOB = """
 import pathlib, sys
-from nibblelm.batch import cluster, rows, source
+from nibblelm.batch import cluster, lines, rows
 with cluster.connected(sys.argv[1]):
     from nibblelm.batch.ray_job import RayJob
     path = pathlib.Path(sys.argv[2])
     options = {"threads": 1, "kv_cache": None, "context": None, "cache_size": None}
     job = RayJob(path, options, print)
     path.write_text("no artifact")
-    list(job.answer([source.Line(0, 1, "{}")], rows.Settings(), 1))
+    list(job.answer([lines.Line(0, 1, "{}")], rows.Settings(), 1))
 """
 OPTIONS = ("--max-new-tokens", 24, "--temperature", 1, "--seed", 5, "--threads", 1)
 

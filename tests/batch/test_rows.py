@@ -3,7 +3,7 @@ from itertools import count, islice
 
 import nibblelm
 from nibblelm.batch.rows import Settings, answer_lines
-from nibblelm.batch.source import Line
+from nibblelm.batch.lines import Line
 
 SETTINGS = Settings(options={"max_new_tokens": 4, "temperature": 1})
 

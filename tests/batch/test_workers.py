@@ -5,7 +5,7 @@ import pytest
 from nibblelm import NibbleError
 from nibblelm.batch.placement import PROCESS_BYTES, Machine, place_workers, worker_memory
 from nibblelm.batch.retries import WorkerLostError, answer_with_retries
-from nibblelm.batch.source import Line
+from nibblelm.batch.lines import Line
 
 GB = 10**9
 LINES = [Line(row, row + 1, "") for row in range(6)]

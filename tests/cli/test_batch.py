@@ -142,7 +142,7 @@ def test_other_encodings_are_named(cli, tiny_artifact, tmp_path, form):
 
 def test_a_line_or_a_batch_past_its_limit_is_refused_at_once(batch, monkeypatch):
     batch(PROMPTS, "--batch-size", 1025).assert_refused("at most 1,024")
-    monkeypatch.setattr("nibblelm.batch.source.MAX_LINE_CHARACTERS", 20)
+    monkeypatch.setattr("nibblelm.batch.lines.MAX_LINE_CHARACTERS", 20)
     batch([{"prompt": "a" * 6}, "", {"prompt": "a" * 7}]).assert_refused("Line 3", "limit of 20")
 
 
