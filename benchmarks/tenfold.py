@@ -52,7 +52,9 @@ def batch(model: Model, rows: int) -> list[int]:
             file.writelines(json.dumps({"prompt": _text(12, row)}) + "\n" for row in range(rows))
         with (
             open_source(path) as source,
-            open_results(output, JsonOutput(), describe_origin(model, source, settings), False) as results,
+            open_results(
+                output, JsonOutput(), describe_origin(model, source, settings), False
+            ) as results,
         ):
             for result in answer_lines(model, source.lines(), settings):
                 results.write(result)

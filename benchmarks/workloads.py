@@ -30,8 +30,8 @@ from typing import Any, TypeVar
 import nibblelm
 from benchmarks import tenfold
 from nibblelm.artifact.reader import Artifact
-from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.batch.lines import Line
+from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.cli.flags import positive
 from nibblelm.cli.output import megabytes, table
 from nibblelm.errors import NibbleError

@@ -15,10 +15,10 @@ import numpy as np
 import ray
 import ray.data
 
+from nibblelm.batch.lines import Line
 from nibblelm.batch.placement import Machine, Placement, place_workers, worker_memory
 from nibblelm.batch.retries import WorkerLostError, answer_with_retries
 from nibblelm.batch.rows import Result, Settings, answer_lines
-from nibblelm.batch.lines import Line
 from nibblelm.errors import NibbleError
 from nibblelm.files import work_folder
 from nibblelm.runtime.model import Model, load

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from nibblelm.batch.rows import Result
 from nibblelm.batch.lines import Line
+from nibblelm.batch.rows import Result
 from nibblelm.errors import NibbleError
 
 MAX_RETRIES = 3  # in a row, with no result between them

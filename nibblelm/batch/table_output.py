@@ -4,13 +4,12 @@ import codecs
 import csv
 import io
 import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 from nibblelm.batch.columns import check_count, distinct, plain
 from nibblelm.batch.json_output import may_begin
-from nibblelm.batch.lines import Row, as_text
+from nibblelm.batch.lines import MAX_LINE_CHARACTERS, Row, as_text
 from nibblelm.batch.rows import Result, Settings, row_options
 from nibblelm.batch.source import Source
 from nibblelm.batch.table import SEPARATORS
@@ -54,9 +53,10 @@ class TableOutput:
             if isinstance(record, bytes) or record[: -len(self.added)] != self._cells(row):
                 raise ValueError(f"its row {line.row + 2} is not the result of line {line.number}")
             *_, finish_reason, error = record
-            yield {"finish_reason": finish_reason} | ({"error": {"message": error}} if error else {})
-        if (rest := next(records)) != b"":
-            raise ValueError(f"it has more rows than the input, such as {rest[:3]!r}")
+            failure = {"error": {"message": error}} if error else {}
+            yield {"finish_reason": finish_reason, **failure}
+        if next(records) != b"":
+            raise ValueError("it has more rows than the input")
 
     def _opening(self, row: Row) -> bytes:
         return self._join(self._cells(row), end=self._separator) if self._keys else b""
@@ -119,7 +119,7 @@ def _whole_records(file: BinaryIO, separator: str) -> Iterator[list[str] | bytes
             if line.endswith(b"\n"):
                 yield line.decode("utf-8" if number else "utf-8-sig")
 
-    csv.field_size_limit(sys.maxsize)
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
     try:
         for cells in csv.reader(lines(), delimiter=separator, strict=True):
             yield cells

@@ -23,7 +23,7 @@ class MatchChecker:
 
     def fault(self, completion: Completion, options: Options) -> CutShortError | None:
         """Why a reply does not satisfy its constraint, if it has one."""
-        if options.constraint is None:
+        if options.constraint in (None, "choices"):  # a label is always whole
             return None
         if completion.finish_reason == "length":
             # A match whose last token was the last allowed has lost nothing.

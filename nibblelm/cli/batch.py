@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     earlier("--overwrite", action="store_true", help="replace whatever --output holds")
     add("--limit", type=flags.count, metavar="N", help="only the first N rows")
     add("--chat", action="store_true", help="take each prompt as a user's message, not raw text")
-    add("--system", metavar="TEXT", help="a system prompt for rows without one; implies --chat")
+    flags.add_system(parser, "a system prompt for rows without one; implies --chat")
     add("--batch-size", type=flags.positive, default=32, metavar="N", help="rows at a time (32)")
     add("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
     add("--json", action="store_true", help="write JSON Lines, whatever --output is named")

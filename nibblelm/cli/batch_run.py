@@ -44,7 +44,7 @@ def run_batch(args: Namespace) -> None:
     check_batch_size(args.batch_size)
     options = flags.sampling_options(args) | flags.template_options(args)
     seed = options.pop("seed", 0)
-    shared = Settings(options=options, seed=seed, system=args.system, chat=args.chat)
+    shared = Settings(options=options, seed=seed, system=flags.system_prompt(args), chat=args.chat)
     template = read_template(args)
     with open_source(args.file, args.format, template.columns if template else ()) as source:
         template = fit_template(template, source)
@@ -91,8 +91,8 @@ def read_template(args: Namespace) -> Template | None:
 
 def fit_template(template: Template | None, source: Source) -> Template | None:
     """A table that is given none has its prompts in the column `prompt`."""
-    if template is None and source.table is None:
-        return None
+    if source.table is None and not (template and source.header):
+        return template  # if no row has a key, the rows' own errors will say why
     try:
         return (template or Template.parse("{prompt}")).for_header(source.header)
     except MissingColumnError as error:
@@ -116,7 +116,7 @@ def table_kind(args: Namespace) -> str | None:
 
 def announce_surprises(source: Source, settings: Settings, output: Output) -> None:
     if source.table and (empty := source.table.count_empty_rows()):
-        notify(f"Leaving out {empty:,} rows whose cells are all empty.")
+        notify(f"Rows whose cells are all empty are left out. The input has {empty:,}.")
     if settings.template and (own := rows.row_options(dict.fromkeys(source.header, ""), settings)):
         notify(f"These keys of the rows are taken as options: {listed(own)}.")
     if isinstance(output, TableOutput):

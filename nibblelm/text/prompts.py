@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -86,9 +87,7 @@ class PromptEncoder:
             )
         if not isinstance(prompt, str):
             return prompt
-        self._check_characters(len(prompt))
-        _check_text(prompt, "The prompt")
-        self._check_size(prompt)
+        self._check_raw(prompt)
         return self.encode_text(prompt)
 
     def likely_followers(
@@ -105,6 +104,20 @@ class PromptEncoder:
         _check_text(text, "The prompt")
         tokenizer = self._tokenizer
         return self._with_bos(tokenizer.encode_parts([text]) if literal else tokenizer.encode(text))
+
+    def encode_filled(self, texts: Sequence[str], fillings: Sequence[str]) -> list[int]:
+        """A raw prompt with a filling between each two texts. Only those may spell a marker."""
+        tokenizer, parts = self._tokenizer, list[str | int]()
+        try:
+            self._check_raw("".join([*texts, *fillings]))
+        except _HugePromptError as size:
+            count = partial(self.without_limit().encode_filled, texts, fillings)
+            raise self._too_long(str(size), lambda: len(count())) from None
+        for text, filling in zip(texts, [*fillings, ""], strict=True):
+            pieces = tokenizer.added_pattern.split(text)
+            parts += [tokenizer.added_ids[it] if at % 2 else it for at, it in enumerate(pieces)]
+            parts[-1] = pieces[-1] + filling
+        return self._with_bos(tokenizer.encode_parts(parts, tokenizer.added_ids.values()))
 
     def encode_rendered(self, text: str) -> list[int]:
         """The ids of a chat that is text already."""
@@ -176,6 +189,11 @@ class PromptEncoder:
     def _with_bos(self, ids: list[int]) -> list[int]:
         bos = self._config.bos_id
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
+    def _check_raw(self, text: str) -> None:
+        self._check_characters(len(text))
+        _check_text(text, "The prompt")
+        self._check_size(text)
 
     def _check_characters(self, count: int) -> None:
         if count > self._context * _MAX_CHARACTERS_PER_TOKEN:

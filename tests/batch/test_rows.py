@@ -2,8 +2,8 @@ import json
 from itertools import count, islice
 
 import nibblelm
-from nibblelm.batch.rows import Settings, answer_lines
 from nibblelm.batch.lines import Line
+from nibblelm.batch.rows import Settings, answer_lines
 
 SETTINGS = Settings(options={"max_new_tokens": 4, "temperature": 1})
 

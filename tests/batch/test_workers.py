@@ -3,9 +3,9 @@
 import pytest
 
 from nibblelm import NibbleError
+from nibblelm.batch.lines import Line
 from nibblelm.batch.placement import PROCESS_BYTES, Machine, place_workers, worker_memory
 from nibblelm.batch.retries import WorkerLostError, answer_with_retries
-from nibblelm.batch.lines import Line
 
 GB = 10**9
 LINES = [Line(row, row + 1, "") for row in range(6)]

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from nibblelm import NibbleError
+from nibblelm.batch.json_output import JsonOutput
 from nibblelm.batch.results import open_results
 from nibblelm.chat.transcript import Transcript, save_transcript
 from nibblelm.checkpoints.source import ModelSource
@@ -54,7 +55,7 @@ def test_files_that_only_lie_nearby_are_not_inputs(tmp_path, monkeypatch):
 
 def test_a_batch_runs_on_a_file_system_without_locks(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
-    with open_results(tmp_path / "results", {}, overwrite=False) as results:
+    with open_results(tmp_path / "results", JsonOutput(), {}, overwrite=False) as results:
         results.write({"index": 0})
     assert (tmp_path / "results").read_text() == '{"index": 0}\n'
 
