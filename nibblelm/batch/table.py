@@ -23,6 +23,7 @@ _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 class Table:
     path: Path
     separator: str
+    is_spaced: bool  # a space follows each separator, and belongs to no cell
     header: list[str]
     header_line: int
 
@@ -44,7 +45,8 @@ class Table:
         return sum(bool(cells) and not _has_text(cells) for _, cells in self._records())
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
-        return (it for it in _records(self.path, self.separator) if it[0] > self.header_line)
+        records = _records(self.path, self.separator, self.is_spaced)
+        return ((number, cells) for number, cells in records if number > self.header_line)
 
 
 def open_table(path: Path, wanted: Sequence[str]) -> Table:
@@ -63,8 +65,9 @@ def open_table(path: Path, wanted: Sequence[str]) -> Table:
     def merit(table: Table) -> tuple[int, int]:
         return sum(bool(matching(name, table.header)) for name in wanted), len(table.header)
 
-    # A header of one column shows no separator, so only its rows can tell.
     best = [table for table in tables if merit(table) == max(map(merit, tables))]
+    check_count(len(best[0].header))
+    # A header of one column shows no separator, so only its rows can tell.
     for table in best if len(best) > 1 else ():
         with suppress(NibbleError):
             sum(1 for _ in table.lines())
@@ -72,20 +75,22 @@ def open_table(path: Path, wanted: Sequence[str]) -> Table:
     return best[0]
 
 
-def _read_header(path: Path, separator: str) -> Table:
-    for number, cells in _records(path, separator):
+def _read_header(path: Path, separator: str, is_spaced: bool = False) -> Table:
+    for number, cells in _records(path, separator, is_spaced):
         if "".join(cells).strip(f'{SEPARATORS}" '):  # ",," is an empty row by any separator
-            check_count(len(cells))
-            return Table(path, separator, cells, number)
+            if cells[1:] and all(name.startswith(" ") for name in cells[1:]) and not is_spaced:
+                return _read_header(path, separator, is_spaced=True)
+            return Table(path, separator, is_spaced, cells, number)
     raise NibbleError("The input is empty. A table starts with a row that names its columns.")
 
 
-def _records(path: Path, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(path: Path, separator: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row, with the line that it starts on."""
     csv.field_size_limit(lines.MAX_LINE_CHARACTERS)
     skipped = 1 if _declared_separator(path) else 0
+    rest = islice(raw_lines(path), skipped, None)
     # Unless it is strict, a quote that is never closed swallows the rest of the file.
-    reader = csv.reader(islice(raw_lines(path), skipped, None), delimiter=separator, strict=True)
+    reader = csv.reader(rest, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     number = skipped + 1
     try:
         for cells in reader:

@@ -15,6 +15,8 @@ from nibblelm.batch.source import Source
 from nibblelm.batch.table import SEPARATORS
 
 _FORMULA = re.compile(r"[\t\r]|[\s\x00-\x1f]*[-+=@\uff0d\uff0b\uff1d\uff20]")  # also full-width
+# A spreadsheet may split at several separators at once, though not within quotes.
+_INNER_FORMULA = re.compile(rf"[{SEPARATORS}] *[-+=@]")
 _NEGATIVE_NUMBER = re.compile(r" ?-[0-9]+([.,][0-9]+)?")
 
 
@@ -36,9 +38,7 @@ class TableOutput:
         message = error["message"] if error else ""
         numbers = [self._number(chances[it]) if it in chances else "" for it in self._choices]
         ours = [reply, *numbers, result.get("finish_reason", ""), message]
-        # A spreadsheet may split at several separators at once, and so find a formula in mid-cell.
-        is_risky = not set(SEPARATORS).isdisjoint(reply + message)
-        return self._opening(result["columns"]) + self._join(ours, "\r\n", quote_all=is_risky)
+        return self._opening(result["columns"]) + self._join(ours, end="\r\n")
 
     def read_back(self, file: BinaryIO) -> Iterator[Mapping[str, Any]]:
         records = _whole_records(file, self._separator)
@@ -74,9 +74,9 @@ class TableOutput:
         """Spreadsheets separate with semicolons where the comma is the decimal mark."""
         return f"{value:.6f}".replace(".", "," if self._separator == ";" else ".")
 
-    def _join(self, cells: Sequence[str], end: str, quote_all: bool = False) -> bytes:
+    def _join(self, cells: Sequence[str], end: str) -> bytes:
         text = io.StringIO()
-        quoting = csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+        quoting = csv.QUOTE_ALL if any(map(_INNER_FORMULA.search, cells)) else csv.QUOTE_MINIMAL
         csv.writer(text, delimiter=self._separator, quoting=quoting).writerow(cells)
         return (text.getvalue().removesuffix("\r\n") + end).encode()
 

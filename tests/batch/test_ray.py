@@ -73,8 +73,8 @@ def batch(environment, tiny_artifact, tmp_path_factory):
     path = tmp_path_factory.mktemp("rows") / "in.jsonl"
     path.write_bytes(b"\n".join(rows))
 
-    def batch(*argv):
-        command = [sys.executable, "-m", "nibblelm", "batch", tiny_artifact, path, *OPTIONS, *argv]
+    def batch(*argv, rows=path):
+        command = [sys.executable, "-m", "nibblelm", "batch", tiny_artifact, rows, *OPTIONS, *argv]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
         return subprocess.Popen(list(map(str, command)), env=environment, **pipes)
 
@@ -156,6 +156,18 @@ def test_a_run_begun_in_one_process_is_resumed_on_ray(batch, cluster, expected, 
     )
     assert output.read_text(encoding="utf-8").startswith(begun)
     assert said(output.read_text(encoding="utf-8")) == expected[:80], err
+
+
+@pytest.mark.slow
+def test_a_table_is_labelled_as_in_one_process(batch, cluster, tmp_path):
+    rows, here, there = (tmp_path / f"{name}.csv" for name in ("rows", "here", "there"))
+    rows.write_text("n;text\n" + "".join(f'{n};"Café\n{n}"\n' for n in range(40)), "utf-8")
+    flags = ("--template", "Review: {text}", "--choices", "good,bad", "--output")
+    finish(batch(*flags, here, rows=rows))
+    finish(batch(*flags, there, "--limit", 5, rows=rows))
+    status, _, err = finish(batch(*flags, there, "--ray", cluster.address, rows=rows))
+    assert status == 0 and "Resuming after 5" in err, err
+    assert there.read_bytes() == here.read_bytes()
 
 
 @pytest.mark.slow

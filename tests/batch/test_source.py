@@ -5,7 +5,7 @@ import pytest
 
 from nibblelm import NibbleError
 from nibblelm.batch import source
-from nibblelm.batch.source import open_source, read_lines
+from nibblelm.batch.source import open_source
 
 ROWS = [{"id": 1, "prompt": "One, two,"}, {"id": 2, "prompt": "Red"}]
 ROW = json.dumps(ROWS[0])
@@ -14,7 +14,7 @@ ROW = json.dumps(ROWS[0])
 def read(folder, content, name="rows", format=None):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with open_source(folder / name, format) as opened:
-        return opened.format, [line.text for line in read_lines(opened.path)]
+        return opened.format, [line.content for line in opened.lines()]
 
 
 @pytest.mark.parametrize(
@@ -27,10 +27,7 @@ def read(folder, content, name="rows", format=None):
         ("rows", '["One",\n "Two"]', "JSON array"),
         ("rows", json.dumps(ROWS[0], indent=2) * 2, "several lines"),
         ("rows", '{"id": 1,\n "prompt": "Red"}', "several lines"),
-        ("ROWS.CSV", "a,One\nb,Two", "CSV"),
-        ("rows", "prompt\nOne", "CSV"),
-        ("rows", '\ufeff"ID";"Prompt"\r\n1;One', "CSV"),
-        ("rows", "Our survey\n\nrow id\tquestion\n1\tOne", "CSV"),
+        ("rows.jsonl", "id,prompt\n1,One", "CSV"),
     ],
 )
 def test_other_layouts_are_named_unless_their_lines_are_prompts(tmp_path, name, content, cause):
@@ -55,8 +52,7 @@ def test_a_bad_first_row_does_not_hide_json_lines(tmp_path, first):
 @pytest.mark.parametrize(
     "content",
     [
-        *("你好\nHello".encode(f"utf-{form}") for form in ("16", "16-le", "16-be", "32", "32-be")),
-        "你好".encode("utf-16"),
+        *("你好\nHello".encode(f"utf-{form}") for form in ("16-le", "16-be", "32", "32-be")),
         b"One\n" + "Two\n".encode("utf-16-le"),
         gzip.compress(ROW.encode(), mtime=1),
     ],
@@ -66,12 +62,29 @@ def test_what_is_not_text_is_refused_in_any_format(tmp_path, content):
         read(tmp_path, content, format="text")
 
 
+def test_utf16_that_says_so_is_read_unless_it_is_damaged(tmp_path):
+    content = "你好\r\nHello 🙂".encode("utf-16")
+    assert read(tmp_path, content) == ("text", ["你好", "Hello 🙂"])
+    with pytest.raises(NibbleError, match="UTF-16, but is damaged"):
+        read(tmp_path, content[:-2])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("ROWS.CSV", "a,b\n1,One"), ("rows", "prompt\nOne"), ("rows", '\ufeff"ID";"Prompt"\r\n1;One')],
+)
+def test_a_table_is_known_by_its_name_or_its_header(tmp_path, name, content):
+    format, [cells] = read(tmp_path, content, name)
+    assert format == "csv" and "One" in cells.values()
+    assert read(tmp_path, content, name, "text")[0] == "text"
+
+
 def test_rows_are_those_of_the_version_that_was_opened(tmp_path):
     path = tmp_path / "rows"
     path.write_text("old\n")
     with open_source(path) as opened:
         path.write_text("new\n")
-        assert [line.text for line in read_lines(opened.path)] == ["old"]
+        assert [line.content for line in opened.lines()] == ["old"]
 
 
 def test_a_change_during_the_copy_is_named(tmp_path, monkeypatch):

@@ -136,7 +136,7 @@ def test_other_encodings_are_named(cli, tiny_artifact, tmp_path, form):
     results = parse(cli("batch", tiny_artifact, path, *SHORT).out)
     assert ["error" in row for row in results] == [False, True, False, False]
     assert "UTF-8" in results[1]["error"]["message"]
-    path.write_bytes(content.encode("utf-16"))
+    path.write_bytes(content.encode("utf-16-le"))
     cli("batch", tiny_artifact, path).assert_refused(path, "UTF-8")
 
 
