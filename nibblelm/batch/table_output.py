@@ -26,9 +26,9 @@ class TableOutput:
         self._separator = "\t" if settings.output == "tsv" else _list_separator(source)
         self._choices = _all_choices(source, settings)
         ours = ["reply", *(f"p({choice})" for choice in self._choices), "finish_reason", "error"]
-        self.added = _beside(source.header, ours)
-        self.renamed = {old: new for old, new in zip(ours, self.added, strict=True) if old != new}
-        self._names = [*map(self._carried, source.header), *self.added]
+        self._added = _beside(source.header, ours)
+        self.renamed = {old: new for old, new in zip(ours, self._added, strict=True) if old != new}
+        self._names = [*map(self._carried, source.header), *self._added]
         # Without the mark, Excel reads UTF-8 in the system's old encoding.
         self.header = codecs.BOM_UTF8 + self._join(self._names, end="\r\n")
 
@@ -50,7 +50,7 @@ class TableOutput:
             row, record = line.fields_if_any(self._source.format), next(records)
             if isinstance(record, bytes) and may_begin(record, self._opening(row)):
                 return
-            if isinstance(record, bytes) or record[: -len(self.added)] != self._cells(row):
+            if isinstance(record, bytes) or record[: -len(self._added)] != self._cells(row):
                 raise ValueError(f"its row {line.row + 2} is not the result of line {line.number}")
             *_, finish_reason, error = record
             failure = {"error": {"message": error}} if error else {}
@@ -76,8 +76,12 @@ class TableOutput:
 
     def _join(self, cells: Sequence[str], end: str) -> bytes:
         text = io.StringIO()
-        quoting = csv.QUOTE_ALL if any(map(_INNER_FORMULA.search, cells)) else csv.QUOTE_MINIMAL
-        csv.writer(text, delimiter=self._separator, quoting=quoting).writerow(cells)
+        is_risky = any(map(_INNER_FORMULA.search, cells))
+        csv.writer(
+            text,
+            delimiter=self._separator,
+            quoting=csv.QUOTE_ALL if is_risky else csv.QUOTE_MINIMAL,
+        ).writerow(cells)
         return (text.getvalue().removesuffix("\r\n") + end).encode()
 
 
