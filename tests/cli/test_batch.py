@@ -136,13 +136,13 @@ def test_other_encodings_are_named(cli, tiny_artifact, tmp_path, form):
     results = parse(cli("batch", tiny_artifact, path, *SHORT).out)
     assert ["error" in row for row in results] == [False, True, False, False]
     assert "UTF-8" in results[1]["error"]["message"]
-    path.write_bytes(content.encode("utf-16"))
+    path.write_bytes(content.encode("utf-16-le"))
     cli("batch", tiny_artifact, path).assert_refused(path, "UTF-8")
 
 
 def test_a_line_or_a_batch_past_its_limit_is_refused_at_once(batch, monkeypatch):
     batch(PROMPTS, "--batch-size", 1025).assert_refused("at most 1,024")
-    monkeypatch.setattr("nibblelm.batch.source.MAX_LINE_CHARACTERS", 20)
+    monkeypatch.setattr("nibblelm.batch.lines.MAX_LINE_CHARACTERS", 20)
     batch([{"prompt": "a" * 6}, "", {"prompt": "a" * 7}]).assert_refused("Line 3", "limit of 20")
 
 
