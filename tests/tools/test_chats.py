@@ -64,6 +64,13 @@ def test_mistral_gets_short_ids_that_still_match(name):
     assert len(set(ids)) == 2
 
 
+@pytest.mark.parametrize("name", ["hermes", "llama", "plain"])
+def test_results_follow_the_order_of_their_calls(name):
+    *asked, first, second = chat = chat_about("")
+    prompt = rig_of(name).prompt(chat, tools=[WEATHER])
+    assert rig_of(name).prompt([*asked, second, first], tools=[WEATHER]) == prompt
+
+
 def test_a_remark_never_comes_after_the_result():
     body = each_call("<tool_call>{{ call | tojson }}</tool_call>{{ messages[-1].content }}")
     source = template("{{ message.reasoning_content }}" + body + CONTENT)

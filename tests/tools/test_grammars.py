@@ -32,6 +32,7 @@ TRIP["parameters"]["$defs"] = {"place": PLACE}
 EITHER = {"anyOf": [tool("", ["a b"], **{"a b": {"const": it}})["parameters"] for it in (1, "x")]}
 WEATHER = tool("weather", ["city"], city={"enum": ["Oslo"]}, note={"type": "string"})
 TOOLS = [TRIP, {"name": "either", "parameters": EITHER}, {"name": "time"}]
+NO_THOUGHT = {"enable_thinking": False}
 SCHEMAS = {it["name"]: it.get("parameters", {"const": {}}) for it in TOOLS}
 
 
@@ -57,7 +58,7 @@ def random_reply(rig, allowed, draw):
 @pytest.mark.parametrize("shows_markers", [False, True], ids=["hidden", "shown"])
 def test_a_random_model_obeys_the_schemas(name, shows_markers):
     rig, draw = rig_of(name, shows_markers), random.Random(shows_markers)
-    options = {"tools": TOOLS, "tool_choice": "required"}
+    options = {"tools": TOOLS, "tool_choice": "required", "template_args": NO_THOUGHT}
     for _ in range(6):
         tokens = random_reply(rig, rig.follower(**options), draw)
         _, done = rig.reply(tokens, **options)

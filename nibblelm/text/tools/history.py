@@ -3,10 +3,11 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import groupby
-from typing import Any
+from operator import itemgetter
 
 from nibblelm.errors import NibbleError
 from nibblelm.text.messages import Marked, Message, text_of
@@ -17,6 +18,13 @@ from nibblelm.text.tools.formats.format import WritableFormat
 from nibblelm.text.tools.offer import Function
 
 _SYSTEM_ROLES = ("system", "developer")
+# Small models hang on these words: with others, they call a function for "Hello", or call the same
+# one again when they get its result.
+_INSTRUCTIONS = (
+    "You are a helpful assistant. You answer in plain text, unless the user asks for something "
+    "that one of these functions does:\n<tools>{}</tools>\n\nOnly then, call it by writing "
+)
+_AFTER_RESULTS = "Tell me the answer in your own words."
 
 
 def fitted_chat(chat: Sequence[Message], tools: list[Function], dialect: Dialect) -> list[Message]:
@@ -30,7 +38,7 @@ def fitted_chat(chat: Sequence[Message], tools: list[Function], dialect: Dialect
         assert isinstance(dialect.format, WritableFormat)
         messages = [_with_calls_as_text(message, dialect.format) for message in messages]
         if not dialect.keeps_results:
-            messages = _alternating(list(map(_with_result_as_text, messages)))
+            messages = _alternating(list(_results_as_text(messages)))
     if tools and dialect.listing is not Listing.VARIABLE:
         messages = _with_tools(messages, tools, is_generic)
     if not dialect.keeps_system and messages[0]["role"] in _SYSTEM_ROLES:
@@ -41,30 +49,42 @@ def fitted_chat(chat: Sequence[Message], tools: list[Function], dialect: Dialect
 def _with_plain_calls(chat: Sequence[Message], dialect: Dialect) -> list[Message]:
     """Calls in OpenAI's form but with their arguments parsed, and results that name them."""
     messages: list[Message] = []
-    unanswered: list[ToolCall] = []
-    for number, given in enumerate(chat):
-        message = {key: value for key, value in given.items() if key != "tool_calls"}
-        if calls := given.get("tool_calls"):
-            unanswered = [
-                _call(it, number, place, dialect) for place, it in enumerate(_listed(calls))
-            ]
-            message |= assistant_message(text_of(given.get("content") or ""), unanswered)
-            if dialect.misplaces_remarks and message["content"]:
-                thoughts = filter(None, (message.get("reasoning_content"), message["content"]))
-                message |= {"content": "", "reasoning_content": "\n".join(map(str, thoughts))}
-        elif message["role"] == "tool":
-            # A result without an id answers the first call that has none yet.
-            if (call_id := message.get("tool_call_id")) is not None:
-                call_id = message["tool_call_id"] = _fitted_id(call_id, dialect)
-            if call := next((it for it in unanswered if call_id in (None, it.id)), None):
-                unanswered = [it for it in unanswered if it is not call]
-                message |= {"tool_call_id": call.id, "name": call.name}
-        messages.append(message)
+    calls: list[ToolCall] = []
+    for are_results, run in groupby(chat, key=_is_result):
+        if are_results:
+            messages += _results(run, calls, dialect)
+            continue
+        for message in run:
+            given = message.get("tool_calls") or []
+            listed = enumerate(given if isinstance(given, list | tuple) else [given])
+            calls = [_call(it, len(messages), place, dialect) for place, it in listed]
+            messages.append(_with_calls(message, calls, dialect))
     return messages
 
 
-def _listed(calls: object) -> Sequence[object]:
-    return calls if isinstance(calls, list | tuple) else [calls]
+def _with_calls(given: Message, calls: list[ToolCall], dialect: Dialect) -> Message:
+    message = {key: value for key, value in given.items() if key != "tool_calls"}
+    if not calls:
+        return message
+    text, thought = text_of(given.get("content") or ""), given.get("reasoning_content")
+    if dialect.misplaces_remarks and text:
+        text, thought = "", f"{thought}\n{text}" if thought else text
+    return message | assistant_message(text, calls, thought)
+
+
+def _results(results: Iterable[Message], calls: list[ToolCall], dialect: Dialect) -> list[Message]:
+    """In the order of their calls, which is all that pairs them in most templates."""
+    places = {call.id: place for place, call in enumerate(calls)}
+    placed = []
+    for place, message in enumerate(results):
+        if (call_id := message.get("tool_call_id")) is not None:
+            message = {**message, "tool_call_id": _fitted_id(call_id, dialect)}
+            if len(places) == len(calls):  # some clients give all calls one id
+                place = places.get(message["tool_call_id"], len(calls))
+        if place < len(calls):
+            message = {**message, "tool_call_id": calls[place].id, "name": calls[place].name}
+        placed.append((place, message))
+    return [message for _, message in sorted(placed, key=itemgetter(0))]
 
 
 def _call(given: object, number: int, place: int, dialect: Dialect) -> ToolCall:
@@ -93,17 +113,20 @@ def _fitted_id(given: object, dialect: Dialect) -> str:
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Each of a message's calls gets a message of its own, just before its result."""
-    waiting: list[Any] = []
+    waiting: deque[Message] = deque()
     for message in messages:
-        is_result = message["role"] == "tool"
-        due = [it for it in waiting if not is_result or it["id"] == message.get("tool_call_id")]
-        yield from ({"role": "assistant", "content": "", "tool_calls": [it]} for it in due)
-        waiting = [it for it in waiting if it not in due]
+        if not _is_result(message):
+            yield from waiting
+            waiting.clear()
         if "tool_calls" in message:
-            first, *waiting = message["tool_calls"]
-            message = {**message, "tool_calls": [first]}
-        yield message
-    yield from ({"role": "assistant", "content": "", "tool_calls": [it]} for it in waiting)
+            first, *others = message["tool_calls"]
+            yield {**message, "tool_calls": [first]}
+            waiting += ({"role": "assistant", "content": "", "tool_calls": [it]} for it in others)
+        else:
+            yield message
+            if waiting:
+                yield waiting.popleft()
+    yield from waiting
 
 
 def _with_calls_as_text(message: Message, call_format: WritableFormat) -> Message:
@@ -114,11 +137,20 @@ def _with_calls_as_text(message: Message, call_format: WritableFormat) -> Messag
     return rest | {"content": Marked.joined("\n", [message["content"], calls])}
 
 
-def _with_result_as_text(message: Message) -> Message:
-    if message["role"] != "tool":
-        return message
-    source = f"The function {message['name']}" if message.get("name") else "The function"
-    return {"role": "user", "content": f"{source} returned: {text_of(message['content'])}"}
+def _results_as_text(messages: list[Message]) -> Iterator[Message]:
+    for are_results, run in groupby(messages, key=_is_result):
+        if not are_results:
+            yield from run
+            continue
+        said = [
+            f"The function {it.get('name') or 'call'} returned: {text_of(it['content'])}"
+            for it in run
+        ]
+        yield {"role": "user", "content": "\n\n".join([*said, _AFTER_RESULTS])}
+
+
+def _is_result(message: Message) -> bool:
+    return bool(message["role"] == "tool")
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
@@ -146,13 +178,4 @@ def _with_tools(messages: list[Message], tools: list[Function], is_generic: bool
 
 def _instructions(functions: str) -> Marked:
     example = GENERIC.write([ToolCall("function_name", {"argument_name": "value"})])
-    before = (
-        f"You are a helpful assistant who can call these functions:\n<tools>{functions}</tools>\n\n"
-        "If a function would help with the user's request, reply with nothing but a list of calls, "
-        "in this format:\n"
-    )
-    after = (
-        "\nYou will then be given the results. If no function is needed, or you have the results, "
-        "answer in plain text."
-    )
-    return Marked([before, *example[1:-1], after])
+    return Marked([_INSTRUCTIONS.format(functions), *example[1:]])
