@@ -87,8 +87,9 @@ class Server:
 
 @contextmanager
 def serving(*arguments: object) -> Iterator[Server]:
-    """`nibblelm server` on a free port. It must log nothing, and stop cleanly."""
-    command = [sys.executable, "-m", "nibblelm", "server", "--port", "0", *map(str, arguments)]
+    """`nibblelm server` on a free port. It must log no error, and stop cleanly."""
+    flags = ["--port=0", "--log-level=error", *map(str, arguments)]
+    command = [sys.executable, "-m", "nibblelm", "server", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             banner = process.stderr.readline()

@@ -60,6 +60,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="MB",
         help="the largest request (default: %(default)s)",
     )
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="info logs each request, and warning only refusals (default: %(default)s)",
+    )
+    flags.add_system(parser, "the system prompt of chats that bring none")
     flags.add_template(parser)
     flags.add_sampling(parser)
     target.add_arguments(parser)
@@ -98,31 +106,33 @@ def run(args: Namespace) -> None:
         max_body_bytes=args.max_body_size * 10**6,
         max_queue=args.max_queue,
         defaults=sampling | template,
+        system=flags.system_prompt(args),
     )
     # An empty key is most likely an unset variable, and must not leave the server open.
     if settings.api_key is not None and not re.fullmatch("[!-~]+", settings.api_key):
         raise flags.UsageError(
             f"--api-key or {KEY_VARIABLE} must be ASCII with no spaces, and not empty"
         )
-    require_extra("the server", "server", "fastapi", "uvicorn")
+    require_extra("the server", "server", "fastapi", "uvicorn", "prometheus_client")
 
-    import logging
-
-    from nibblelm.cli.server_log import Log
+    from nibblelm.cli.server_log import start_logging
     from nibblelm.runtime.model import responder_of
     from nibblelm.server.serve import is_local, listen, serve
 
     with listen(args.host, args.port) as listener:  # first, since an export may take minutes
-        model = target.load(args)
+        model, path = target.load_with_path(args)
+        settings = replace(settings, model_file=path)
         # A fault in the operator's own constraint or template shows now, not in clients' errors.
         responder_of(model).make_reply([0], sampling)
-        if args.chat_template:
-            model.prompt_ids([{"role": "user", "content": "Hi"}], **template)
+        if args.chat_template or settings.system:
+            system = [{"role": "system", "content": settings.system}] if settings.system else []
+            chat = [*system, {"role": "user", "content": "Hi"}]
+            responder_of(model).prompts.encode(chat, **template)
         if settings.api_key is None and not (args.no_api_key or is_local(listener)):
             settings = replace(settings, api_key=f"sk-{os.urandom(24).hex()}")
             notify(f"Clients must send this API key: {settings.api_key}")
         address, number = listener.getsockname()[:2]
         url = f"http://[{address}]:{number}" if ":" in address else f"http://{address}:{number}"
         banner = f"Serving {model.manifest.model} at {url} (the API is under /v1). Ctrl-C stops it."
-        logging.basicConfig(format="%(message)s", handlers=[Log()], force=True)
+        start_logging(args.log_level)
         serve(model, listener, settings, on_ready=lambda: notify(banner))

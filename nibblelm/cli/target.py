@@ -71,14 +71,20 @@ def add_artifact(parser: ArgumentParser) -> None:
 
 
 def load(args: Namespace) -> Model:
+    return load_with_path(args)[0]
+
+
+def load_with_path(args: Namespace) -> tuple[Model, Path | None]:
+    """Also the file that the model came from, which --eager has none of."""
     chat_template = flags.chat_template(args)  # first, since an export may take minutes
-    loader = _eager_loader(args) if args.eager else _file_loader(args)
-    return loader(
+    loader, path = (_eager_loader(args), None) if args.eager else _file_loader(args)
+    model = loader(
         threads=args.threads,
         context=args.context,
         cache_size=args.cache_size,
         chat_template=chat_template,
     )
+    return model, path
 
 
 def resolve(args: Namespace) -> Path:
@@ -156,13 +162,14 @@ def check_device(args: Namespace) -> None:
         choose_device(args.device)
 
 
-def _file_loader(args: Namespace) -> Callable[..., Model]:
+def _file_loader(args: Namespace) -> tuple[Callable[..., Model], Path]:
     draft = None if args.draft is None else artifact(args.draft, args)
     # A profile is of one token at a time, unless speculation is asked for.
     speculate = bool(args.speculate) if getattr(args, "profile", False) else args.speculate
+    path = resolve(args)
     return partial(
-        nibblelm.load, resolve(args), kv_cache=args.kv_cache, speculate=speculate, draft=draft
-    )
+        nibblelm.load, path, kv_cache=args.kv_cache, speculate=speculate, draft=draft
+    ), path
 
 
 def _eager_loader(args: Namespace) -> Callable[..., Model]:

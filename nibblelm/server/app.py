@@ -1,6 +1,5 @@
 """The routes."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.staticfiles import StaticFiles
 
 from nibblelm.runtime.model import Model, responder_of
+from nibblelm.server.access_log import AccessLog
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
 from nibblelm.server.generation import ROUTES, GenerationEndpoint
 from nibblelm.server.guards import SiteGuard, check_key
+from nibblelm.server.metrics import Metrics
+from nibblelm.server.model_card import ModelCard
 from nibblelm.server.settings import Settings
+from nibblelm.server.visits import refuse
 
 PAGE = Path(__file__).with_name("page")
 PAGE_HEADERS = {
@@ -38,31 +41,30 @@ def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool)
         allow_headers=["*"],
     )
     app.add_middleware(SiteGuard, settings=settings, is_local=is_local)  # the last added goes first
+    metrics = Metrics()
+    app.add_middleware(AccessLog, routes=app.routes, on_end=metrics.count)  # type: ignore[arg-type]
 
     generation = GenerationEndpoint(model, driver, settings)
     for path in ROUTES:
         app.add_route(path, generation, methods=["POST"])  # type: ignore[arg-type]
     files = StaticFiles(directory=PAGE, check_dir=False)
-    card = {
-        "id": model.manifest.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "nibblelm",
-        "max_model_len": model.context,
-    }
+    card = ModelCard(model, settings.model_file)
+    metrics.watch("active_requests", "Requests running or waiting.", lambda: generation.requests)
+    metrics.watch("active_sequences", "Their unfinished choices.", lambda: driver.sequences)
+    metrics.watch("failing", "1 from a failure until the model runs.", lambda: driver.is_failing)
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
         check_key(request, settings.api_key)
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [await card.read()]}
 
     @app.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:
         check_key(request, settings.api_key)
-        if name != card["id"]:
-            message = f"This server has only the model {card['id']!r}."
+        if name != model.manifest.model:
+            message = f"This server has only the model {model.manifest.model!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
-        return card
+        return await card.read()
 
     @app.get("/health")
     async def health(response: Response) -> dict[str, Any]:
@@ -74,6 +76,11 @@ def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool)
         status, response.status_code = ("failing", 503) if driver.is_failing else ("ok", 200)
         return {"status": status, "requests": generation.requests, "sequences": driver.sequences}
 
+    @app.get("/metrics")
+    async def read_metrics(request: Request) -> Response:
+        check_key(request, settings.api_key)
+        return metrics.response()
+
     @app.get("/")
     @app.get("/{name}")
     async def page(request: Request) -> Response:
@@ -83,13 +90,13 @@ def create_app(model: Model, driver: Driver, settings: Settings, is_local: bool)
         return response
 
     @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
-        return error.response()
+    async def refuse_request(request: Request, error: ApiError) -> Response:
+        return refuse(request.scope, error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']!r}."
-        response = ApiError(message, status=error.status_code).response()
+        response = refuse(request.scope, ApiError(message, status=error.status_code))
         response.headers.update(error.headers or {})
         return response
 

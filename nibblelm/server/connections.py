@@ -1,6 +1,7 @@
 """HTTP connections that are bounded in number, and dropped when their client stalls."""
 
 import asyncio
+import logging
 from time import monotonic
 from typing import Any
 
@@ -10,6 +11,8 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 PATIENCE_SECONDS = 10
 MIN_BYTES_PER_SECOND = 16_000
 _TICK_SECONDS = 0.5
+
+_log = logging.getLogger(__name__)
 
 
 class Connection(H11Protocol):
@@ -33,7 +36,7 @@ class Connection(H11Protocol):
         if len(self.connections) > self._max_connections:
             # Refusing the newcomer would let idle connections shut everyone out.
             idle = [it for it in self.connections if isinstance(it, Connection) and it._is_waiting]
-            min(idle, key=lambda it: (it._patience, it._opened_at))._drop()
+            min(idle, key=lambda it: (it._patience, it._opened_at))._drop("too_many_connections")
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -57,9 +60,12 @@ class Connection(H11Protocol):
         """A request that has not yet arrived is not waited for, and a slow reader only so long."""
         self._is_stopping = True
         if self.conn.their_state is h11.SEND_BODY:
-            self._drop()
+            self._drop("stopping")
         else:
             super().shutdown()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        """Java's client offers HTTP/2 in every request. Declining is no cause for a warning."""
 
     @property
     def _is_waiting(self) -> bool:
@@ -74,12 +80,13 @@ class Connection(H11Protocol):
         if self._patience > 0:
             self._timer = self.loop.call_later(_TICK_SECONDS, self._tick)
         else:
-            self._drop()
+            self._drop("stalled")
 
     def _earn(self, size: int) -> None:
         if not self._is_stopping:
             self._patience = min(self._patience + size / MIN_BYTES_PER_SECOND, PATIENCE_SECONDS)
 
-    def _drop(self) -> None:
+    def _drop(self, reason: str) -> None:
+        _log.warning("%s was disconnected: %s", self.client[0] if self.client else "-", reason)
         self.connections.discard(self)
         self.transport.abort()

@@ -151,7 +151,8 @@ class Driver:
     def _fail(self, jobs: Iterable[Job], error: Exception) -> None:
         is_expected = isinstance(error, NibbleError)
         if not self.is_failing:  # or every request and health check would repeat it
-            _log.error("A step failed. %s", error, exc_info=None if is_expected else error)
+            cause = error if is_expected else ""  # another's message might quote a prompt
+            _log.error("A step failed. %s", cause, exc_info=None if is_expected else error)
         self.is_failing = True
         message = str(error) if is_expected else "The model failed. See the server's log."
         for job in jobs:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from nibblelm.server.errors import ApiError
 from nibblelm.server.settings import Settings
+from nibblelm.server.visits import refuse
 
 
 class SiteGuard:
@@ -28,17 +29,19 @@ class SiteGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         problem = self._problem(Headers(scope=scope))
-        handler = ApiError(problem, status=403).response() if problem else self._app
+        handler = refuse(scope, problem) if problem else self._app
         await handler(scope, receive, send)
 
-    def _problem(self, headers: Headers) -> str | None:
+    def _problem(self, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         name = re.sub(r":[0-9]*\Z", "", host).strip("[]")
         if self._checks_host and name not in self._hosts and not _is_address(name):
-            return f"This server does not answer to the name {name!r}. See --allow-host."
+            message = f"This server does not answer to the name {name!r}. See --allow-host."
+            return ApiError(message, status=403, code="host_not_allowed")
         allowed = (None, f"http://{host}", f"https://{host}", *self._origins)
         if origin not in allowed and "*" not in self._origins:
-            return f"Pages from {origin!r} may not call this server. See --allow-origin."
+            message = f"Pages from {origin!r} may not call this server. See --allow-origin."
+            return ApiError(message, status=403, code="origin_not_allowed")
         return None
 
 

@@ -55,6 +55,7 @@ def serve(
             ws="none",
             log_config=None,  # the caller's handlers get uvicorn's messages, too
             log_level=logging.WARNING,
+            proxy_headers=False,  # or any text in X-Forwarded-For would be logged as an address
         )
         server = _Server(config)
         for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn would take them only once it runs

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
@@ -14,3 +15,5 @@ class Settings:
     max_body_bytes: int = 4_000_000
     max_queue: int = 128  # requests, running or waiting
     defaults: Mapping[str, Any] = field(default_factory=dict)  # options, for requests without
+    system: str | None = None  # the system prompt, for chats without
+    model_file: Path | None = None  # None for --eager
