@@ -14,6 +14,7 @@ from nibblelm.runtime.engine.scoring import Scoring
 from nibblelm.runtime.programs.program import Logits
 from nibblelm.runtime.reply import Reply
 from nibblelm.text.labels import LabelSpeller, Spelling
+from nibblelm.text.tools.calls import ToolCall
 
 _MOST_RUNNING = 16  # each holds a copy of the prompt's ids, and a page of the cache
 
@@ -57,7 +58,7 @@ class ChosenReply(Reply):
     def has_news(self) -> bool:
         return self._is_cancelled or all(it.finished for it in self._running[:1])
 
-    def read(self) -> list[Part]:
+    def read(self) -> list[Part | ToolCall]:
         while self._running and self._running[0].finished:
             if error := (request := self._running.pop(0)).error:
                 self.cancel()
