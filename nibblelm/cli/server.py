@@ -70,6 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_system(parser, "the system prompt of chats that bring none")
     flags.add_template(parser)
     flags.add_sampling(parser)
+    target.add_prompt_cache(parser)
     target.add_arguments(parser)
 
 

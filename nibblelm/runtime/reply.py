@@ -41,6 +41,10 @@ class Reply(ABC):
         """They are complete by the time of the first news."""
         return None
 
+    def stop_token_logprob(self) -> TokenLogprob | None:
+        """That of the token that ended the reply, which `logprobs` leaves out."""
+        return None
+
     def follow(self) -> Generator[Part | ToolCall, None, Completion]:
         """Start, and run the engine to the end."""
         try:
@@ -108,6 +112,12 @@ class SampledReply(Reply):
 
     def prompt_logprobs(self) -> list[TokenLogprob] | None:
         return self._request.prompt_logprobs
+
+    def stop_token_logprob(self) -> TokenLogprob | None:
+        request = self._request
+        unread = (request.logprobs or [])[self._position - request.prompt_tokens :]
+        has_stop_token = unread and unread[0].token_id in request.stop_ids
+        return unread[0] if has_stop_token and not self._stops.stopped else None
 
     def _add(self, thought: str, answer: str) -> None:
         if thought:

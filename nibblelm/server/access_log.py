@@ -13,7 +13,7 @@ from time import monotonic
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nibblelm.server.schemas import KNOWN_FIELDS
+from nibblelm.server.parsing import KNOWN_FIELDS
 from nibblelm.server.visits import Visit
 
 CLIENT_LEFT = 499  # nginx's status for this

@@ -13,10 +13,11 @@ from nibblelm.runtime.model import Model, responder_of
 from nibblelm.server.access_log import AccessLog
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
-from nibblelm.server.generation import ROUTES, GenerationEndpoint
+from nibblelm.server.generation import GenerationEndpoint
 from nibblelm.server.guards import SiteGuard, check_key
 from nibblelm.server.metrics import Metrics
 from nibblelm.server.model_card import ModelCard
+from nibblelm.server.schemas import ROUTES
 from nibblelm.server.settings import Settings
 from nibblelm.server.visits import refuse
 

@@ -11,17 +11,20 @@ from starlette.types import Receive, Scope, Send
 
 from nibblelm.runtime.model import Model
 from nibblelm.server import schemas
-from nibblelm.server.answer import Answer
+from nibblelm.server.answer import Answer, ChatAnswer, TextAnswer
 from nibblelm.server.driver import Driver
 from nibblelm.server.errors import ApiError
 from nibblelm.server.guards import check_key
 from nibblelm.server.planner import Plan, Planner, is_costly
+from nibblelm.server.responses import ResponsesAnswer
 from nibblelm.server.settings import Settings
 from nibblelm.server.uploads import Uploads
+from nibblelm.server.visits import visit_of
 
-ROUTES: dict[str, type[schemas.Request]] = {
-    "/v1/chat/completions": schemas.ChatRequest,
-    "/v1/completions": schemas.TextRequest,
+_ANSWERS: dict[type[schemas.Request], type[Answer]] = {
+    schemas.ChatRequest: ChatAnswer,
+    schemas.TextRequest: TextAnswer,
+    schemas.ResponsesRequest: ResponsesAnswer,
 }
 _UNBUFFERED = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # the second is nginx's
 _PLANNING_THREADS = 2  # for costly requests, and as many again for the rest
@@ -35,13 +38,13 @@ class GenerationEndpoint:
         self._model = model
         self._driver = driver
         self._settings = settings
-        self._planner = Planner(model, settings.defaults)
+        self._planner = Planner(model, settings)
         self._uploads = Uploads(settings.max_body_bytes)
         self._quick_planning = ThreadPoolExecutor(_PLANNING_THREADS)
         self._costly_planning = ThreadPoolExecutor(_PLANNING_THREADS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, kind = Request(scope, receive), schemas.ROUTES[scope["path"]]
         check_key(request, self._settings.api_key)
         with suppress(ClientDisconnect), ExitStack() as until_answered:
             with self._uploads.room_for(request):
@@ -50,11 +53,11 @@ class GenerationEndpoint:
                 # With the body read, all that is left to receive is word that the client has gone.
                 leaving = asyncio.ensure_future(receive())
                 until_answered.callback(leaving.cancel)
-                plan = await self._plan(body, ROUTES[scope["path"]], has_left=leaving.done)
+                plan = await self._plan(body, kind, has_left=leaving.done)
                 del body
             job = until_answered.enter_context(self._driver.running(plan.replies))
             leaving.add_done_callback(lambda _: job.cancel())
-            answer = Answer(self._model, plan)
+            answer = _ANSWERS[kind](self._model, plan, visit_of(scope))
             if plan.is_stream:
                 events = answer.events(job)
                 stream = StreamingResponse(events, 200, _UNBUFFERED, "text/event-stream")

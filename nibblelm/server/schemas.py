@@ -1,135 +1,124 @@
-"""What a request may hold. A field that is not named here is refused by name."""
+"""What a request to each route may hold, once spellings.py has put it in the server's own words."""
 
-import re
 from hashlib import sha256
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from nibblelm.options import MAX_LOGPROBS
-from nibblelm.server.errors import ApiError
-from nibblelm.server.limits import MAX_CHOICES, MAX_STOPS, check_json_values
+from nibblelm.server.limits import MAX_CHOICES, MAX_STOPS
 
-# Labels and hints, which cannot change an answer.
-WITHOUT_EFFECT = frozenset(
-    {"metadata", "service_tier", "prediction", "prompt_cache_options", "prompt_cache_retention"}
-)
-# Unsupported, but clients often spell out the value that asks for nothing.
-NEUTRAL = {"best_of": 1, "echo": False, "suffix": "", "store": False, "modalities": ["text"]}
-
-Count = Annotated[int, Meta(ge=0)]
+TokenLimit = Annotated[int, Meta(ge=-2)]  # llama.cpp and Ollama have -1 and -2 for none
 TopCount = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
-Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
+Stop = Annotated[str, Meta(max_length=1000)]
 
 
-class Closed(Struct, frozen=True, forbid_unknown_fields=True):
+class Annotatable(Struct, frozen=True, kw_only=True):
+    """Clients add their own notes, such as `id` and `cache_control`, which no template reads."""
+
+
+class Closed(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
-class TextPart(Closed, frozen=True, tag="text"):
-    text: str
-    prompt_cache_breakpoint: Any = None  # every prefix is cached anyway
+class TextPart(Annotatable, frozen=True):
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "refusal"] = "text"
+    text: str | None = None
+    refusal: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.text is None and self.refusal is None:
+            raise ValueError("Object missing required field `text`")
 
 
-class RefusalPart(Closed, frozen=True, tag="refusal"):
-    refusal: str
+Content = str | list[str | TextPart]
 
 
-Content = str | list[TextPart | RefusalPart]
-
-
-class Call(Struct, frozen=True):
+class Call(Annotatable, frozen=True):
     name: str
-    arguments: str
+    arguments: str | dict[str, Any] | None = None
 
 
-class ToolCall(Struct, frozen=True, tag="function"):
-    id: str
+class ToolCall(Annotatable, frozen=True):
     function: Call
+    type: Literal["function"] | None = None
+    id: str | None = None
 
 
-class Message(Closed, frozen=True, tag_field="role"):
-    """Templates splice the role into their markers, so it is never free text."""
-
-
-class UserMessage(Message, frozen=True, tag="user"):
-    content: Content
-    name: str | None = None
-
-
-class SystemMessage(UserMessage, frozen=True, tag="system"):
-    pass
-
-
-class DeveloperMessage(SystemMessage, frozen=True, tag="developer"):
-    pass
-
-
-class AssistantMessage(Message, frozen=True, tag="assistant", forbid_unknown_fields=False):
-    """Clients send replies back with their own notes added, such as `parsed`."""
-
+class Message(Annotatable, frozen=True):
+    # Templates splice the role into their markers, so it is never free text.
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's name for it, and Ollama's
     tool_calls: list[ToolCall] | None = None
+    function_call: Call | None = None
+    tool_call_id: str | None = None
+    # Mistral's and Moonshot's ways to say continue_final_message:
+    prefix: bool | None = None
+    partial: bool | None = None
+    # These are not notes, and so may not be ignored.
     audio: None = None
-    function_call: None = None
+    images: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise ValueError("Object missing required field `content`")
 
 
-class ToolMessage(Message, frozen=True, tag="tool"):
-    content: Content
-    tool_call_id: str
+class Function(Annotatable, frozen=True):
     name: str | None = None
-
-
-AnyMessage = SystemMessage | DeveloperMessage | UserMessage | AssistantMessage | ToolMessage
-
-
-class Function(Closed, frozen=True):
-    name: Annotated[str, Meta(pattern=r"\A[\w.-]{1,128}\Z")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class Tool(Closed, frozen=True, tag="function"):
-    function: Function
+class Tool(Function, frozen=True):
+    """The chat API puts a function under `function`, and the Responses API beside `type`."""
+
+    type: Literal["function"] | None = None
+    function: Function | None = None
 
 
 class JsonSchema(Closed, frozen=True):
-    schema: dict[str, Any]
+    schema: dict[str, Any] | None = None
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is always obeyed
 
 
-class TextFormat(Closed, frozen=True, tag="text"):
-    pass
+class Format(JsonSchema, frozen=True, kw_only=True):
+    """The chat API has a schema under `json_schema`. Responses and llama.cpp put it by `type`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def __post_init__(self) -> None:
+        if self.type == "json_schema" and self.constraint is None:
+            raise ValueError("Object missing required field `schema`")
+
+    @property
+    def constraint(self) -> dict[str, Any] | None:
+        schema = (self.json_schema or self).schema
+        return {"type": "object"} if schema is None and self.type == "json_object" else schema
 
 
-class ObjectFormat(Closed, frozen=True, tag="json_object"):
-    pass
-
-
-class SchemaFormat(Closed, frozen=True, tag="json_schema"):
-    json_schema: JsonSchema
-
-
-class StreamOptions(Closed, frozen=True):
+class StreamOptions(Annotatable, frozen=True):
     include_usage: bool | None = None
-    include_obfuscation: bool | None = None
 
 
 class Request(Closed, frozen=True, kw_only=True):
-    """What both routes take. The runtime checks the ranges of its own options."""
+    """What every route takes. The runtime checks the ranges of its own options."""
 
     model: str | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
     temperature: float | None = None
@@ -137,16 +126,21 @@ class Request(Closed, frozen=True, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
-    response_format: TextFormat | ObjectFormat | SchemaFormat | None = None
+    response_format: Format | None = None
     user: Any = None
     safety_identifier: Any = None
     prompt_cache_key: Any = None
-    # Not OpenAI's, but other local servers have them under these names.
+    # Not OpenAI's, but other local servers have most of them under these names.
     cache_salt: Any = None
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+    do_sample: bool = True
+    stop_token_ids: list[int] = []
+    json_schema: dict[str, Any] | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
 
     @property
     def salt(self) -> bytes:
@@ -155,51 +149,67 @@ class Request(Closed, frozen=True, kw_only=True):
         return sha256(msgspec.json.encode(names)).digest()
 
 
-class ChatRequest(Request, frozen=True, kw_only=True):
-    messages: Annotated[list[AnyMessage], Meta(min_length=1)]
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount = 0
-    tools: list[Tool] = msgspec.field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
-
-
 class TextRequest(Request, frozen=True, kw_only=True):
     prompt: str | list[str | int | list[int]]
-    logprobs: TopCount | None = None
+    logprobs: TopCount | bool = False
+    echo: bool = False
 
 
-R = TypeVar("R", bound=Request)
+class TurnRequest(Request, frozen=True, kw_only=True):
+    """What the two routes share that ask for an assistant's turn."""
+
+    logprobs: TopCount | bool = False
+    top_logprobs: TopCount = 0
+    tools: list[Tool] = []
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str, Meta(pattern=r"\A[a-z]{1,16}\Z")] | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
-def parse(body: bytes, kind: type[R]) -> R:
-    check_json_values(body)
-    try:
-        given = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ApiError(f"The body must be one JSON object, in UTF-8. {error}.") from None
-    fields = {
-        name: _whole(value)
-        for name, value in given.items()
-        if value not in (None, NEUTRAL.get(name)) and name not in WITHOUT_EFFECT
-    }
-    for name in fields:
-        if name not in kind.__struct_fields__:
-            message = f"This server does not support {name!r}. Leave it out."
-            raise ApiError(message, name, code="unsupported_parameter")
-    try:
-        return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        missing = re.search(r"field `(\w+)`", problem)
-        param = place.removesuffix("`") or (missing[1] if missing else None)
-        raise ApiError(f"{param}: {problem}.", param) from None
+class ChatRequest(TurnRequest, frozen=True, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    functions: list[Function] = []  # OpenAI's first form of `tools`
 
 
-def _whole(value: Any, depth: int = 2) -> Any:
-    """JSON has one kind of number, so 8.0 is 8: in a field, or in a list of lists of token ids."""
-    if isinstance(value, list) and depth:
-        return [_whole(item, depth - 1) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+class Item(Annotatable, frozen=True):
+    """A message, a call, its result or a thought, in the input of the Responses API."""
+
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    output: Content | None = None
+
+    def __post_init__(self) -> None:
+        for field in _NEEDED[self.type or "message"]:
+            if getattr(self, field) is None:
+                raise ValueError(f"Object missing required field `{field}`")
+
+
+_NEEDED = {
+    "message": ("role", "content"),
+    "function_call": ("name",),
+    "function_call_output": ("output",),
+    "reasoning": (),
+}
+
+
+class ResponsesRequest(TurnRequest, frozen=True, kw_only=True):
+    input: str | Annotated[list[Item], Meta(min_length=1)]
+    n: Literal[1] = 1
+    instructions: str | None = None
+    include: list[str] = []
+    metadata: Any = None  # only to be repeated in the answer
+
+
+ROUTES: dict[str, type[Request]] = {
+    "/v1/chat/completions": ChatRequest,
+    "/v1/completions": TextRequest,
+    "/v1/responses": ResponsesRequest,
+}
