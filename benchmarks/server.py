@@ -27,7 +27,7 @@ import psutil
 
 import nibblelm
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 TOPICS = ("rivers", "bread", "chess", "volcanoes", "bees", "glass", "sleep", "maps")
 FAULTS = (
     {"messages": []},

@@ -93,16 +93,13 @@ class TextChoice:
         echo, self._has_begun = None if self._has_begun else self._echo, True
         logprobs = None
         if entries is not None:
-            # To score a prompt, lm-eval asks for one token and drops the last entry, whatever it is.
+            # To score a prompt, lm-eval asks for one token and always drops the last entry.
             if self._echo and done and (stop := self._reply.stop_token_logprob()):
                 entries = [*entries, stop]
             logprobs = self._logprobs(entries, self._offsets(entries, text), echo)
         chunk = _chunk(text=echo.text + text if echo else text, logprobs=logprobs)
-        return (
-            chunk
-            | (_ending(done) if done else {})
-            | ({"reasoning_content": thought} if thought else {})
-        )
+        chunk |= {"reasoning_content": thought} if thought else {}
+        return chunk | _ending(done) if done else chunk
 
     def _offsets(self, entries: list[TokenLogprob], text: str) -> list[int]:
         offsets = [self._offset]

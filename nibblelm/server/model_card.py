@@ -5,8 +5,9 @@ import hashlib
 import threading
 import time
 from concurrent.futures import Future
+from io import BufferedReader
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from nibblelm.runtime.model import Model
 
@@ -32,9 +33,9 @@ class ModelCard:
     async def read(self) -> dict[str, Any]:
         return self._fields | {"sha256": await asyncio.wrap_future(self._sha256)}
 
-    def _hash(self, file: BinaryIO) -> None:
+    def _hash(self, file: BufferedReader) -> None:
         try:
             with file:
-                self._sha256.set_result(hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[arg-type]
+                self._sha256.set_result(hashlib.file_digest(file, "sha256").hexdigest())
         except OSError as error:
             self._sha256.set_exception(error)

@@ -67,8 +67,8 @@ def tool_options(request: TurnRequest) -> Json:
             raise ApiError("Give functions or tools, not both.", "functions")
         tools, may_repeat = list(map(plain_function, request.functions)), False
     match choice:
-        case {"type": "allowed_tools"}:
-            tools, choice = _allowed(tools, choice.get("allowed_tools", choice))
+        case {"type": "allowed_tools", **fields}:
+            tools, choice = _allowed(tools, fields.get("allowed_tools", fields))
         case {"type": "auto" | "none" | "required" | "any" as mode}:
             choice = mode
     choice = "required" if choice == "any" else choice

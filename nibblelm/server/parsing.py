@@ -12,6 +12,7 @@ from nibblelm.server.limits import check_json_values
 from nibblelm.server.schemas import ROUTES, Request, TextRequest
 from nibblelm.server.spellings import NEUTRAL, REWRITES, SYNONYMS, WITHOUT_EFFECT, WRAPPERS, Fields
 
+_PENALTIES = ("repeat_penalty", "repetition_penalty")
 _STATEFUL = ("previous_response_id", "conversation")
 _OWN_FIELDS = {field for kind in ROUTES.values() for field in kind.__struct_fields__}
 KNOWN_FIELDS = frozenset({*_OWN_FIELDS, *_STATEFUL, *NEUTRAL, *SYNONYMS, *REWRITES})
@@ -64,8 +65,10 @@ def _is_idle(name: str, given: Fields, kind: type[Request]) -> bool:
     match name:
         case "best_of" if value == given.get("n"):
             return True
-        case "repeat_last_n" if given.get("repeat_penalty", 1) == 1:
-            return given.get("repetition_penalty", 1) == 1 or value == -1
+        case "repeat_last_n" if all(given.get(it, 1) == 1 for it in _PENALTIES):
+            return True
+        case "reasoning_effort" | "parallel_tool_calls":  # standing settings, sent with raw text
+            return True
         case "add_special_tokens":  # vLLM's defaults, which are what the tokenizer does here
             return bool(value) == (kind is TextRequest)
     return name in WITHOUT_EFFECT or value in (None, "", [], {}, *NEUTRAL.get(name, ()))

@@ -44,7 +44,7 @@ def test_an_answer_is_the_python_apis(chat, twin):
     [
         ({"max_completion_tokens": 3}, {"max_new_tokens": 3}),
         ({"max_tokens": 0}, {"max_new_tokens": 0}),
-        ({"seed": -1}, {"seed": 2**64 - 1}),
+        ({"seed": -2}, {"seed": 2**64 - 2}),
         ({"temperature": 2}, None),
         ({"top_p": 0.1}, None),
         ({"top_k": 2}, None),
@@ -176,3 +176,60 @@ def test_text_completions_stream_with_logprobs(client):
     ):
         assert whole.text.startswith(token if offset else token.lstrip(), offset)
         assert token in top and len(top) in (2, 3)
+
+
+def test_echo_scores_the_prompt_as_the_logits_do(client, twin):
+    prompt = "Caf\xe9 <|im_end|>the forest"
+    ids = twin.tokenize(prompt)
+    logits = twin.logits(ids).astype(np.float64)
+    rows = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    fields = {"model": "any", "prompt": prompt, "logprobs": 1, "max_tokens": 4, "seed": 1}
+    (plain,) = client.completions.create(**fields).choices
+    (whole,) = client.completions.create(echo=True, **fields).choices
+    scores = whole.logprobs
+    assert whole.text == prompt + plain.text
+    assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+    expected = [*rows[range(len(ids) - 1), ids[1:]], *plain.logprobs.token_logprobs]
+    assert scores.token_logprobs[1:] == pytest.approx(expected, abs=1e-4)
+    assert scores.text_offset[len(ids)] == len(prompt)
+    for token, offset in zip(scores.tokens[: len(ids)], scores.text_offset, strict=False):
+        assert ":" in token or prompt.startswith(token, offset)  # "bytes:" and "token_id:" are not
+
+    chunks = [it.choices[0] for it in client.completions.create(echo=True, stream=True, **fields)]
+    assert "".join(it.text for it in chunks) == whole.text
+    for name in scores.model_fields_set:
+        assert [x for it in chunks for x in getattr(it.logprobs, name)] == getattr(scores, name)
+
+
+@pytest.mark.parametrize(
+    ("fields", "new"), [({"max_tokens": 0}, 0), ({"max_tokens": 1, "logit_bias": {"2": 100}}, 1)]
+)
+def test_an_echo_has_an_entry_for_each_token_even_one_that_stops(client, twin, fields, new):
+    texts = ["Once upon", "a"]
+    ids = list(map(twin.tokenize, texts))
+    answer = client.completions.create(
+        model="any", prompt=ids, echo=True, logprobs=0, n=2, **fields
+    )
+    assert [it.text for it in answer.choices] == [text for text in texts for _ in "12"]
+    lengths = [len(it.logprobs.token_logprobs) for it in answer.choices]
+    assert lengths == [len(prompt) + new for prompt in ids for _ in "12"]
+
+
+def test_a_final_message_is_continued(chat, twin):
+    messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
+    expected = twin.generate(twin.prompt_ids(HELLO, {"opening": "Well,"}), **SAMPLED)
+    answer = chat(messages=messages, extra_body={"continue_final_message": True})
+    assert (text_of(answer), answer.usage.prompt_tokens) == (expected.text, expected.prompt_tokens)
+
+
+def test_choices_come_with_their_probabilities(client, chat, twin):
+    labels = {"choices": ["the cat", "forest"]}
+    expected = twin.generate(HELLO, **labels)
+    (whole,) = chat(extra_body=labels).choices
+    *_, last = chat(stream=True, extra_body=labels)
+    assert whole.message.content == expected.text
+    assert whole.choices == last.choices[0].choices == expected.choices
+    fields = {"model": "any", "prompt": "Hi", "extra_body": labels}
+    *_, last = client.completions.create(stream=True, **fields)
+    (whole,) = client.completions.create(**fields).choices
+    assert whole.choices == last.choices[0].choices == twin.generate("Hi", **labels).choices

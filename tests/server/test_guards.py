@@ -1,5 +1,4 @@
 import json
-import logging
 import socket
 from contextlib import closing
 
@@ -8,7 +7,6 @@ import pytest
 
 from benchmarks.server import CHAT, serving
 from nibblelm.cli import build_parser, main
-from nibblelm.cli.server_log import Log
 
 KEY = {"Authorization": "Bearer sesame"}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
@@ -31,7 +29,8 @@ def test_the_key_guards_the_api_but_not_health_or_the_page(guarded, connect):
         client.models.list()
     for headers in ({}, {"Authorization": "sesame"}, {"Authorization": "Bearer s\xe9same"}):
         assert guarded.call(CHAT, HELLO, headers)[0] == 401
-    assert guarded.call("/v1/models/any")[0] == 401
+    assert guarded.call("/v1/models/any")[0] == guarded.call("/metrics")[0] == 401
+    assert guarded.call("/v1/responses", {"input": "Hi"})[0] == 401
     assert guarded.call(CHAT, HELLO, KEY)[0] == guarded.call("/health")[0] == 200
     with closing(guarded.send("/")) as connection:
         page = connection.getresponse()
@@ -102,21 +101,6 @@ def test_a_full_queue_is_a_429(guarded, connect):
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"),
-    [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "does not read tools"),
-        ({"messages": [{"role": "tool", "tool_call_id": "1", "content": ""}]}, "tool messages"),
-        ({"messages": [{"role": "user", "name": "Ada", "content": ""}]}, "'name'"),
-    ],
-)
-def test_what_the_template_would_ignore_is_refused(guarded, fields, cause):
-    status, answer = guarded.call(CHAT, HELLO | fields, KEY)
-    error = json.loads(answer)["error"]
-    assert (status, [error["param"]]) == (400, list(fields))
-    assert cause in error["message"]
-
-
-@pytest.mark.parametrize(
     "flag", ["--api-key=", "--port=65536", "--allow-origin=a.test", "--allow-host=a.test:1"]
 )
 def test_wrong_usage(flag, capsys):
@@ -137,7 +121,7 @@ def test_a_key_conflicts_with_no_key(given_by, monkeypatch, capsys):
 def test_off_loopback_a_key_is_made_and_printed(tiny_artifact, monkeypatch, capsys):
     keys = []
     monkeypatch.delenv("NIBBLELM_API_KEY", raising=False)
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    monkeypatch.setattr("nibblelm.cli.server_log.start_logging", lambda level: None)
     monkeypatch.setattr("nibblelm.server.serve.is_local", lambda listener: False)
     monkeypatch.setattr(
         "nibblelm.server.serve.serve",
@@ -148,13 +132,6 @@ def test_off_loopback_a_key_is_made_and_printed(tiny_artifact, monkeypatch, caps
     printed = [line.split()[-1] for line in capsys.readouterr().err.splitlines()]
     assert keys == [*printed, None, "sesame"]
     assert keys[0] != keys[1] and len(keys[0]) > 40
-
-
-def test_the_log_spells_out_escape_sequences(monkeypatch, capsys):
-    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    failure = (ValueError, ValueError("\x1b[2J"), None)
-    Log().handle(logging.makeLogRecord({"msg": "\x1b]0;title\x07", "exc_info": failure}))
-    assert capsys.readouterr().err == "\\x1b]0;title\\x07\nValueError: \\x1b[2J\n"
 
 
 def test_a_port_in_use_is_named(capsys):

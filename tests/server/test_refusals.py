@@ -7,7 +7,7 @@ import openai
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
-from benchmarks.server import CHAT, TEXT
+from benchmarks.server import CHAT, RESPONSES, TEXT
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_replies
 from nibblelm.text.constraints.grammar import MAX_GRAMMAR_CHARACTERS
@@ -24,18 +24,33 @@ def with_schema(schema):
     ("field", "value"),
     [
         ("audio", {"voice": "alloy"}),
-        ("functions", [{"name": "f"}]),
+        ("functions", [{"name": "f g"}]),
         ("modalities", ["audio"]),
-        ("reasoning_effort", "low"),
-        ("store", True),
+        ("reasoning_effort", "<|im_end|>"),
+        ("reasoning", {"max_tokens": 5}),
+        ("echo", True),
+        ("mirostat", 2),
+        ("min_tokens", 4),
+        ("grammar", 'root ::= "a"'),
+        ("stop_token_ids", [70]),
+        ("add_generation_prompt", False),
+        ("stop_sequences", 5),
+        ("repeat_penalty", 0),
+        ("guided_json", "{"),
+        ("guided_json", {"type": "colour"}),
+        ("guided_regex", "("),
+        ("guided_choice", ["a", "a"]),
+        ("structured_outputs", {"grammar": "start: /a/"}),
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("choices", list(map(str, range(257)))),
         ("tempreature", 1),
         ("temperature", -1),
         ("temperature", "hot"),
         ("frequency_penalty", 3),
         ("n", 0),
         ("n", 129),
-        ("max_tokens", -1),
-        ("stop", [""]),
+        ("max_tokens", -3),
+        ("stop", [1]),
         ("top_logprobs", 2),
         ("logit_bias", {"384": 1}),
         ("logit_bias", {"the": 1}),
@@ -43,6 +58,7 @@ def with_schema(schema):
         ("messages", [{"role": "user<|im_end|>", "content": "Hi"}]),
         ("messages", [{"role": "user"}]),
         ("messages", [{"role": "user", "content": [IMAGE]}]),
+        ("messages", [{"role": "user", "content": "Hi", "images": ["AAAA"]}]),
         ("response_format", with_schema({"type": "colour"})),
         ("response_format", with_schema({"const": "x" * 100_000})),
         ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
@@ -59,7 +75,8 @@ def test_a_field_is_refused_by_name(chat, field, value):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"echo": True}, {"best_of": 2}, {"suffix": "."}, {"prompt": [384]}, {"prompt": []}]
+    "fields",
+    [{"logprobs": 21}, {"best_of": 2}, {"suffix": "."}, {"prompt": [384]}, {"prompt": []}],
 )
 def test_text_completions_refuse_too(client, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
@@ -73,9 +90,12 @@ def test_text_completions_refuse_too(client, fields):
         ({"n": 128, "logprobs": 20, "max_tokens": 94}, "logprobs", "250,000"),
         ({"prompt": ["a"] * 8, "n": 2, "logprobs": 20, "max_tokens": 10**9}, "logprobs", "250,000"),
         ({"n": 128, "logit_bias": dict.fromkeys(range(782), 1)}, "logit_bias", "100,000"),
+        ({"prompt": [[1] * 999] * 12, "echo": True, "logprobs": 20}, "logprobs", "250,000"),
+        ({"prompt": ["a"] * 65, "guided_choice": list("abcd")}, "guided_choice", "256"),
+        ({"guided_json": json.dumps([[]] * 150_001)}, "guided_json", "300,000"),
         ({"metadata": [[]] * 150_001}, None, "300,000"),
     ],
-    ids=["logprobs", "prompts", "biases", "values"],
+    ids=["logprobs", "prompts", "biases", "echoes", "labels", "schema", "values"],
 )
 def test_a_request_past_a_bound_is_refused_with_the_bound(tiny_server, fields, param, limit):
     status, answer = tiny_server.call(TEXT, {"prompt": "Hi"} | fields)
@@ -90,9 +110,9 @@ def test_a_reply_with_no_limit_counts_as_the_whole_context(chat):
 
 
 def test_new_tokens_are_bounded_over_all_choices():
-    check_replies(128, 8192, None, 0)
+    check_replies(128, 8192, None, 0, 0)
     with pytest.raises(ApiError, match="1,048,576"):
-        check_replies(128, 8193, None, 0)
+        check_replies(128, 8193, None, 0, 0)
 
 
 def test_json_within_strings_counts_only_where_it_is_parsed(chat):
@@ -131,6 +151,24 @@ def test_a_long_prompt_gets_both_counts_before_any_stream(chat, twin):
     with pytest.raises(openai.BadRequestError, match=f"{tokens:,} tokens.* 2,048") as refusal:
         chat("~" * 3000, stream=True)
     assert refusal.value.code == "context_length_exceeded"
+    assert (refusal.value.body["prompt_tokens"], refusal.value.body["context"]) == (tokens, 2048)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat("~" * 300_000)
+    assert refusal.value.body["prompt_tokens"] is None  # it was refused without being tokenized
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_regex": "a", "guided_choice": ["a"]},
+        {"guided_json": {"type": "string"}, "format": "json"},
+        {"json_schema": {"type": "string"}, "response_format": with_schema({"type": "null"})},
+    ],
+    ids=str,
+)
+def test_no_constraint_gives_way_to_another(chat, fields):
+    with pytest.raises(openai.BadRequestError, match="Give {} or {}, not both".format(*fields)):
+        chat(extra_body=fields)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +211,16 @@ def test_no_value_in_any_place_is_a_server_error(tiny_server):
         "tool_choice": "required",
         "chat_template_kwargs": {"opening": ""},
     }
+    dialects = {
+        "messages": [*HELLO, {"role": "assistant", "function_call": call["function"]}],
+        "options": {"num_predict": 1, "logit_bias": [[1, False]]},
+        "structured_outputs": {"choice": ["a", "b"]},
+        "reasoning": {"effort": "low"},
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+    }
+    items = [{"type": "function_call", "name": "f"}, {"type": "function_call_output", "output": ""}]
+    responses = {"input": [*HELLO, *items], "text": {"format": {"type": "text"}}, "max_tokens": 1}
+    text = shared | {"prompt": [[1], "a"], "echo": True, "logprobs": 1}
     deep = json.loads("[" * 600 + "]" * 600)
     odd = [None, True, -1, 2**70, 10**400, 1e300, "", "\0é", [], [[]], [None], {}, {"": {}}, deep]
     draw = random.Random(0)
@@ -186,7 +234,12 @@ def test_no_value_in_any_place_is_a_server_error(tiny_server):
         return copy
 
     statuses = set()
-    for path, body in [(CHAT, shared | chat), (TEXT, shared | {"prompt": [[1], "a"]})]:
-        for _ in range(150):
+    for path, body in [
+        (CHAT, shared | chat),
+        (TEXT, text),
+        (CHAT, dialects),
+        (RESPONSES, responses),
+    ]:
+        for _ in range(80):
             statuses.add(tiny_server.call(path, json.dumps(spoilt(body)).encode())[0])
     assert statuses == {200, 400}
