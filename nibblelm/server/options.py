@@ -8,6 +8,7 @@ from nibblelm.server.schemas import ChatRequest, Function, Request, Tool, TurnRe
 
 Json = dict[str, Any]
 
+_MODES = ("auto", "none", "required", "any")
 _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "ignore_eos", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -69,8 +70,10 @@ def tool_options(request: TurnRequest) -> Json:
     match choice:
         case {"type": "allowed_tools", **fields}:
             tools, choice = _allowed(tools, fields.get("allowed_tools", fields))
-        case {"type": "auto" | "none" | "required" | "any" as mode}:
+        case {"type": str(mode)} if mode in _MODES:
             choice = mode
+        case str(name) if name not in _MODES and any(tool["name"] == name for tool in tools):
+            choice = {"name": name}
     choice = "required" if choice == "any" else choice
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": may_repeat}
 

@@ -60,6 +60,7 @@ def outcome(tiny_server):
         ({"structured_outputs": {"choice": ["a", "b"]}}, {"choices": ["a", "b"]}),
         (FORCED | {"tools": [{"type": "function", **FUNCTION}], "tool_choice": "any"}, FORCED),
         (FORCED | {"tools": [TOOL | {"cache_control": {"type": "ephemeral"}}]}, FORCED),
+        (FORCED | {"tool_choice": "f"}, FORCED | {"tool_choice": TOOL}),
         (
             FORCED
             | {
