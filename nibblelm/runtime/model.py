@@ -62,7 +62,8 @@ class Model:
         speculator = None if drafter is None else Speculator(drafter, program.kernels)
         prompts = PromptEncoder(tokenizer, manifest.text, manifest.vocab_size, context)
         engine = Engine(program, cache_tokens or context, speculator, saved)
-        self._responder = Responder(manifest, context, tokenizer, prompts, engine, ToolCaller())
+        tools = ToolCaller(prompts, tokenizer, manifest.text)
+        self._responder = Responder(manifest, context, tokenizer, prompts, engine, tools)
 
     def __enter__(self) -> Self:
         return self
@@ -169,8 +170,7 @@ class Model:
     ) -> list[int]:
         """The ids that `generate` would start from, however far they run past the context."""
         turn = self._responder.tools.turn(prompt, Options(template_args=template_args, tools=tools))
-        prompts = self._responder.prompts.without_limit()
-        return prompts.encode(turn.prompt, turn.options.template_args)
+        return turn.encoder.without_limit().encode(turn.prompt, turn.options.template_args)
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a text, which may be part of a character. A hidden token: b""."""

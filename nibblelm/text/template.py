@@ -18,6 +18,7 @@ from nibblelm.errors import NibbleError, RefusedMessagesError
 from nibblelm.host import blaming
 from nibblelm.text.messages import (
     SLOT,
+    Marked,
     Message,
     MessageFitter,
     before_end_tag,
@@ -40,10 +41,18 @@ _SAMPLE_CHATS = (
 class ChatTemplate:
     """Renders as transformers does, but only the template itself can write a turn marker."""
 
-    def __init__(self, config: TextConfig, tokenizer: Tokenizer, with_tools: bool = False) -> None:
+    def __init__(
+        self,
+        config: TextConfig,
+        tokenizer: Tokenizer,
+        with_tools: bool = False,
+        markers: Sequence[str] = (),
+    ) -> None:
+        """`markers` are reserved as well, and `Marked` content may write them."""
         source = template_source(config, with_tools) or ""
         self._config, self._tokenizer = config, tokenizer
         self._seals = seals = Seals(tokenizer)
+        self._markers = {marker: seals.seal(marker) for marker in markers}
         self._fitter = MessageFitter(source, self._try_render)
         environment = SealingSandbox(
             seals, trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -63,7 +72,7 @@ class ChatTemplate:
     ) -> str:
         """The transcript, up to where the assistant's reply begins."""
         with self._budget(messages, arguments):
-            sealed = self._render(list(map(self._fitter.fit, messages)), arguments)
+            sealed = self._render(list(map(self._fit, messages)), arguments)
         return str(self._seals.reveal(sealed))
 
     def encode(
@@ -81,7 +90,7 @@ class ChatTemplate:
             messages = [*messages[:-1], with_end_tag(messages[-1])]
             arguments = {**(arguments or {}), "add_generation_prompt": False}
         with self._budget(messages, arguments):
-            fitted = list(map(self._fitter.fit, messages))
+            fitted = list(map(self._fit, messages))
             whole = self._render(fitted, arguments)
             sealed = before_end_tag(whole) if continues else whole
             check_size(text := self._seals.reveal(sealed))
@@ -106,7 +115,7 @@ class ChatTemplate:
     ) -> bool:
         """Whether the transcript spells a reserved token that the template did not write."""
         with self._budget(messages, arguments):
-            fitted = list(map(self._fitter.fit, messages))
+            fitted = list(map(self._fit, messages))
             sealed = self._render(fitted, arguments)
         return self._split(self._seals.reveal(sealed), sealed, {it["role"] for it in fitted})[1]
 
@@ -137,7 +146,8 @@ class ChatTemplate:
         unexplained = set(find(SLOT.join(self._seals.literals))) - sampled - set(REPLY_TAGS)
         # A fine-tune appends its own tokens, and was trained on messages that hold them.
         own = {token for token in self._config.shown_ids if token >= tokenizer.first_appended_id}
-        markers = {tokenizer.added_ids[it] for it in self.turn_markers | unexplained}
+        given = self._markers.keys() & tokenizer.added_ids.keys()
+        markers = {tokenizer.added_ids[it] for it in self.turn_markers | unexplained | given}
         return frozenset(set(tokenizer.control_ids.values()) - own | markers)
 
     @cached_property
@@ -151,6 +161,13 @@ class ChatTemplate:
                 if len(pieces) > len(roles):
                     samples[roles] = pieces
         return samples
+
+    def _fit(self, message: Message) -> Message:
+        if isinstance(content := message.get("content"), Marked):
+            parts = content.parts.copy()
+            parts[1::2] = [self._markers.get(marker, marker) for marker in parts[1::2]]
+            message = {**message, "content": "".join(parts)}
+        return self._fitter.fit(message)
 
     def _split(self, text: str, sealed: str, roles: set[str]) -> tuple[list[str | int], bool]:
         """Cut at the tokens that count as such, and say whether another was left in the text."""

@@ -57,7 +57,9 @@ class Vocabulary:
         self.pieces = pieces = [b"" if at in stop_ids else it for at, it in enumerate(pieces)]
         self.space = len(pieces)  # one more token, since a model's own may have no lone space
         special_ids = [token for token, piece in enumerate(pieces) if not piece]
-        tokenizer: Any = plain_tokenizer([*pieces, b" "], special_ids, stop_ids[0])
+        # Without names, some would pass for the start of any token that a grammar gives by its id.
+        named = [piece or b"<[%d]>" % token for token, piece in enumerate(pieces)]
+        tokenizer: Any = plain_tokenizer([*named, b" "], special_ids, stop_ids[0])
         self.index = LLTokenizer(tokenizer, eos_token=list(stop_ids))
         self.grammars: set[ref[CompiledGrammar]] = set()  # a WeakSet is unsafe between threads
 

@@ -1,39 +1,37 @@
 """The grammar that holds a reply to the calls that are on offer."""
 
-import json
-from typing import Any
+from collections.abc import Mapping
 
 from nibblelm.options import Options
 from nibblelm.text.constraints.grammar import lark_expression
+from nibblelm.text.tools.formats.format import Format
+from nibblelm.text.tools.lark import ANY_TEXT, Lark
 from nibblelm.text.tools.offer import Offer
-from nibblelm.text.tools.reader import CALL_CLOSE, CALL_OPEN
+from nibblelm.text.tools.parameters import Schema
 
-_NO_PARAMETERS: dict[str, Any] = {"properties": {}, "additionalProperties": False}
+_NO_BARE_CALL = r"/([^\s;{](?s:.*))?/"
 
 
-def call_grammar(offer: Offer, options: Options) -> str | None:
-    """What the reply must match, or None if the model may write as it likes."""
-    calls = "call" + (rf' ("\n{CALL_OPEN}" call)*' if offer.may_repeat else "")
+def call_grammar(
+    call_format: Format,
+    offer: Offer,
+    options: Options,
+    hidden: Mapping[str, int],
+    only_strict: bool = False,
+) -> str:
+    """With `only_strict`, the other functions take any arguments. `hidden` is as for `Lark`."""
+    lark = Lark(hidden)
+    functions = {
+        it.name: Schema.of_arguments({} if only_strict and not it.strict else it.parameters)
+        for it in offer.callable
+    }
+    calls = lark.either([call_format.grammar(lark, functions, offer.may_repeat)])
+    bare = [calls] if call_format.is_bare else []
+    starts = bare or [f"{lark.text(call_format.opening)} {calls}"]
     if offer.is_forced:
-        rules = [f'start: "{CALL_OPEN}" {calls}']
-    elif options.constraint:
-        rules = [f'start: answer | "{CALL_OPEN}" {calls}', f"answer: {lark_expression(options)}"]
-    elif any(function.strict for function in offer.callable) or not offer.may_repeat:
-        # A lazy rule ends at the first tag, and so leaves the text before it free.
-        rules = [
-            f"start: TEXT | lead {calls}",
-            f'lead[lazy]: TEXT "{CALL_OPEN}"',
-            "TEXT: /(?s:.*)/",
-        ]
-    else:
-        return None
-    choices = []
-    for number, function in enumerate(offer.callable):
-        opening = f'\n{{"name": "{function.name}", "arguments": '
-        choices.append(f"{json.dumps(opening, ensure_ascii=False)} arguments_{number}")
-        schema = _NO_PARAMETERS if function.parameters is None else function.parameters
-        if not (offer.is_forced or function.strict):
-            schema = {}
-        held = Options(json_schema={**schema, "type": "object"})
-        rules.append(f"arguments_{number}: {lark_expression(held)}")
-    return "\n".join([*rules, rf'call: ({" | ".join(choices)}) "}}\n{CALL_CLOSE}"'])
+        return lark.source(lark.either(starts))
+    if options.constraint:
+        return lark.source(lark.either([*starts, lark.either([lark_expression(options)])]))
+    text = _NO_BARE_CALL if bare else ANY_TEXT
+    after_text = (f"{lark.until(opening, text)} {calls}" for opening in call_format.openings)
+    return lark.source(lark.either([text, *bare, *after_text]))

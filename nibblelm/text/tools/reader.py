@@ -1,61 +1,72 @@
-"""Reading tool calls in the `<tool_call>` convention."""
+"""Picking whole calls out of a reply's text, which arrives piece by piece."""
 
+import json
 import re
-from collections.abc import Container
-from typing import Any
-
-import msgspec
+from contextlib import suppress
 
 from nibblelm.text.stops import partial_match
 from nibblelm.text.tools.calls import ToolCall
+from nibblelm.text.tools.cursor import Cursor
+from nibblelm.text.tools.formats.format import Format, Functions
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-
-# From an opening tag to the next tag that no string quotes. A string left open ends with its line.
-_STRING = r'"(?:[^"\\\n]|\\.)*+["\n]'
-_BLOCK = re.compile(
-    rf'\s*{CALL_OPEN}(?P<inside>(?:{_STRING}|[^"])*?)(?:(?P<close>{CALL_CLOSE})|(?={CALL_OPEN}))',
-    re.DOTALL,
-)
-
-
-class _Written(msgspec.Struct, forbid_unknown_fields=True):  # or misnamed arguments would vanish
-    name: str
-    arguments: dict[str, Any] = {}
+_MAY_END_CALL = re.compile(r"[>}\]]")
+_BARE_OPENING = re.compile(r"[\s;]*(?=\{|\Z)")  # Llama puts a semicolon between two calls
 
 
 class CallReader:
-    """Picks whole calls out of text that arrives piece by piece. What is no call stays text."""
+    """What is no call stays text. From an opening on, text is held until it proves to be one."""
 
-    def __init__(self, names: Container[str]) -> None:
-        self._names = names
-        self._held = ""  # spaces, then as much as has come of what may be a call
-        self._has_called = False
+    def __init__(self, call_format: Format, functions: Functions) -> None:
+        self._format, self._functions = call_format, functions
+        self._opening = re.compile("|".join(map(re.escape, call_format.openings)))
+        self._held = ""
+        self._has_called = self._has_spoken = self._is_in_call = False
 
-    def push(self, piece: str, is_last: bool = False) -> list[str | ToolCall]:
-        found: list[str | ToolCall] = []
+    def push(self, piece: str) -> list[str | ToolCall]:
         self._held += piece
-        while True:
-            start = self._held.find(CALL_OPEN)
-            if start < 0:
-                start = partial_match(self._held, CALL_OPEN)
-            if text := self._held[:start].rstrip():
-                found.append(text)
-            self._held = self._held[len(text) :]
-            if not (block := _BLOCK.match(self._held)):
-                return [*found, self._rest()] if is_last else found
-            found.append(self._call(block) or block[0])
-            self._held = self._held[block.end() :]
+        if self._is_in_call and not _MAY_END_CALL.search(piece):
+            return []  # or a long call would be parsed anew for each of its tokens
+        found: list[str | ToolCall] = []
+        while opening := self._next_opening(found):
+            if not (calls := self._take_calls(opening.end(), may_be_unclosed=False)):
+                break
+            found += calls
+        return found
 
-    def _rest(self) -> str:
-        return "" if self._has_called and self._held.isspace() else self._held
+    def finish(self, has_ended: bool) -> list[str | ToolCall]:
+        """A reply that `has_ended` by itself, and was not cut short, may lack its last marker."""
+        found: list[str | ToolCall] = []
+        while opening := self._next_opening(found):
+            found += self._take_calls(opening.end(), has_ended) or self._say(opening.end() or 1)
+        is_gap = self._has_called and self._held.isspace()
+        return found + self._say(0 if is_gap else len(self._held))
 
-    def _call(self, block: re.Match[str]) -> ToolCall | None:
-        try:
-            written = msgspec.json.decode(block["inside"], type=_Written)
-        except (msgspec.DecodeError, RecursionError):
-            return None
-        if not (block["close"] and written.name in self._names):
-            return None
-        self._has_called = True
-        return ToolCall(written.name, written.arguments)
+    def _next_opening(self, found: list[str | ToolCall]) -> re.Match[str] | None:
+        """Adds the text before it to `found`, less the whitespace that leads up to a call."""
+        may_be_bare = self._format.is_bare and not self._has_spoken
+        if may_be_bare and (opening := _BARE_OPENING.match(self._held)):
+            self._is_in_call = opening.end() < len(self._held)
+            return opening if self._is_in_call else None
+        opening = self._opening.search(self._held)
+        partial = (partial_match(self._held, it) for it in self._format.openings)
+        found += self._say(len(self._held[: opening.start() if opening else min(partial)].rstrip()))
+        self._is_in_call = opening is not None
+        return self._opening.search(self._held)
+
+    def _take_calls(self, start: int, may_be_unclosed: bool) -> list[ToolCall]:
+        cursor, closing = Cursor(self._held, start), re.escape(self._format.closing)
+        with suppress(ValueError, KeyError, RecursionError):
+            calls = self._format.read(cursor, self._functions)
+            if closing:
+                cursor.expect(closing + (r"|\Z" if may_be_unclosed else ""))
+            # NaN and half a surrogate pair can be read, but could not be sent on as JSON.
+            json.dumps([it.arguments for it in calls], ensure_ascii=False, allow_nan=False).encode()
+            if calls and all(call.name in self._functions for call in calls):
+                self._held, self._has_called = self._held[cursor.at :], True
+                return calls
+        return []
+
+    def _say(self, length: int) -> list[str | ToolCall]:
+        text, self._held = self._held[:length], self._held[length:]
+        self._has_spoken |= bool(text)
+        return [text] if text else []
