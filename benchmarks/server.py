@@ -37,7 +37,7 @@ FAULTS = (
     {"n": "two"},
     {"logit_bias": {"9999999": 1}},
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
-    {"audio": {}},
+    {"audio": {"voice": "alloy"}},
 )
 
 

@@ -69,6 +69,8 @@ def _is_idle(name: str, given: Fields, kind: type[Request]) -> bool:
             return True
         case "reasoning_effort" | "parallel_tool_calls":  # standing settings, sent with raw text
             return True
+        case "web_search_options":  # even an empty one asks for a search
+            return False
         case "add_special_tokens":  # vLLM's defaults, which are what the tokenizer does here
             return bool(value) == (kind is TextRequest)
     return name in WITHOUT_EFFECT or value in (None, "", [], {}, *NEUTRAL.get(name, ()))

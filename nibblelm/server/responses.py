@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 
 import msgspec
+from msgspec import Raw
 
 from nibblelm.runtime.completion import Completion, Part
 from nibblelm.runtime.model import Model, responder_of
@@ -102,14 +103,15 @@ class _Output:
         self._token_bytes = token_bytes
         self._open: Json | None = None
         self._pieces: list[str] = []  # of the open item's text
-        self._logprobs: list[Json] = []  # likewise
+        self._logprobs: list[Raw] = []  # likewise, as JSON, which is several times smaller
         self._logprobs_sent = 0
 
     def add(self, update: Update) -> list[Event]:
         return list(self._events(update))
 
     def _events(self, update: Update) -> Iterator[Event]:
-        self._logprobs += spelt_logprobs(update.logprobs or [], self._token_bytes)
+        entries = spelt_logprobs(update.logprobs or [], self._token_bytes)
+        self._logprobs += [Raw(msgspec.json.encode(entry)) for entry in entries]
         for part in update.parts:
             yield from self._add_call(part) if isinstance(part, ToolCall) else self._add_text(part)
         if done := update.completion:
@@ -163,12 +165,12 @@ class _Output:
         del self._logprobs[: self._logprobs_sent]
         self._open, self._pieces, self._logprobs_sent = None, [], 0
 
-    def _text_event(self, stage: str, fields: Json, logprobs: list[Json]) -> Event:
+    def _text_event(self, stage: str, fields: Json, logprobs: list[Raw]) -> Event:
         if self._is_thinking:
             return f"reasoning_text.{stage}", self._place | fields
         return f"output_text.{stage}", self._place | fields | {"logprobs": logprobs}
 
-    def _part(self, text: str, logprobs: list[Json]) -> Json:
+    def _part(self, text: str, logprobs: list[Raw]) -> Json:
         if self._is_thinking:
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}

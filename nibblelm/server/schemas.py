@@ -178,7 +178,7 @@ class ChatRequest(TurnRequest, frozen=True, kw_only=True):
 class Item(Annotatable, frozen=True):
     """A message, a call, its result or a thought, in the input of the Responses API."""
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
     call_id: str | None = None
@@ -187,12 +187,18 @@ class Item(Annotatable, frozen=True):
     output: Content | None = None
 
     def __post_init__(self) -> None:
-        for field in _NEEDED[self.type or "message"]:
+        if self.type == "item_reference":
+            raise ValueError(
+                "This server stores nothing. Send the item itself, with `store: false`"
+            )
+        if (kind := self.type or "message") not in _ITEM_FIELDS:
+            raise ValueError(f"The type must be one of {', '.join(_ITEM_FIELDS)}")
+        for field in _ITEM_FIELDS[kind]:
             if getattr(self, field) is None:
                 raise ValueError(f"Object missing required field `{field}`")
 
 
-_NEEDED = {
+_ITEM_FIELDS = {  # those that each type must have
     "message": ("role", "content"),
     "function_call": ("name",),
     "function_call_output": ("output",),

@@ -1,7 +1,7 @@
 """The fields of other servers and their clients, and what each comes to here.
 
 A field that is neither in these tables nor in schemas.py is refused by name, since it might change
-the answer. docs/server-fields.md lists them for users.
+the answer. docs/clients.md lists them for users.
 """
 
 from collections.abc import Callable
@@ -36,7 +36,7 @@ WITHOUT_EFFECT = frozenset(
         *("use_mmap", "use_mlock"),
         # Open WebUI's own records, and those of gateways such as LiteLLM and OpenRouter
         *("id", "chat_id", "session_id", "parent_id", "model_item", "background_tasks"),
-        *("features", "variables", "params", "stream_response", "tool_servers", "tool_ids"),
+        *("features", "variables", "stream_response", "tool_servers", "tool_ids"),
         *("usage", "provider", "cache_control", "drop_params", "timeout", "extra_headers"),
     ]
 )
@@ -51,6 +51,7 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["dry_multiplier", "top_a", "n_probs", "min_keep", "top_logprobs"], (0,)),
     **dict.fromkeys(["truncate_prompt_tokens", "top_n_sigma", "repeat_last_n"], (-1,)),
     "skip_special_tokens": (True,),
+    "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "parsed"),
 }

@@ -29,6 +29,7 @@ def with_schema(schema):
         ("reasoning_effort", "<|im_end|>"),
         ("reasoning", {"max_tokens": 5}),
         ("echo", True),
+        ("web_search_options", {}),
         ("mirostat", 2),
         ("min_tokens", 4),
         ("grammar", 'root ::= "a"'),
