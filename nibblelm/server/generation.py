@@ -85,5 +85,8 @@ class GenerationEndpoint:
                 raise ClientDisconnect
             return self._planner.plan(body, kind)
 
-        threads = self._costly_planning if is_costly(body, kind) else self._quick_planning
-        return await asyncio.get_running_loop().run_in_executor(threads, plan)
+        try:
+            threads = self._costly_planning if is_costly(body, kind) else self._quick_planning
+            return await asyncio.get_running_loop().run_in_executor(threads, plan)
+        except RecursionError:
+            raise ApiError("The request is nested too deeply.") from None

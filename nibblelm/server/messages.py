@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_json_values
@@ -39,30 +39,35 @@ def with_speakers_in_text(messages: list[Json]) -> list[Json]:
 def input_messages(request: ResponsesRequest) -> list[Message]:
     """The Responses API lists a turn's thought, text and calls apart. A template wants them one."""
     messages = [Message("system", request.instructions)] if request.instructions else []
-    items = request.input
-    for item in [Item(role="user", content=items)] if isinstance(items, str) else items:
-        if item.type == "function_call_output":
-            messages.append(Message("tool", item.output, tool_call_id=item.call_id))
-        elif item.role in ("system", "developer", "user"):
-            messages.append(Message(item.role, item.content))
-        elif item.type != "reasoning" or item.content:  # a summary or a cipher is no thought
-            turn = messages.pop() if messages and _goes_on(messages[-1], item) else None
-            messages.append(_with_item(turn or Message("assistant", tool_calls=[]), item))
+    given = request.input
+    items = [Item(role="user", content=given)] if isinstance(given, str) else given
+    for is_turn, group in groupby(items, _is_assistants):
+        if is_turn:
+            messages += _turn(list(group))
+        else:
+            messages += (
+                Message(it.role or "tool", it.content or it.output or "", tool_call_id=it.call_id)
+                for it in group
+            )
     return messages
 
 
-def _goes_on(last: Message, item: Item) -> bool:
-    is_second_text = item.role is not None and last.content is not None and not last.tool_calls
-    return last.role == "assistant" and item.type != "reasoning" and not is_second_text
+def _is_assistants(item: Item) -> bool:
+    return item.role == "assistant" or item.type in ("function_call", "reasoning")
 
 
-def _with_item(turn: Message, item: Item) -> Message:
-    if item.type == "reasoning":
-        return replace(turn, reasoning_content=_text(item.content))
-    if item.type == "function_call" and turn.tool_calls is not None:
-        turn.tool_calls.append(ToolCall(Call(item.name or "", item.arguments), id=item.call_id))
-        return turn
-    return replace(turn, content=_text(turn.content) + _text(item.content))
+def _turn(items: list[Item]) -> list[Message]:
+    """One message, or none if all that there is of the turn is a summary of a thought."""
+    thoughts = [_text(it.content) for it in items if it.type == "reasoning" and it.content]
+    texts = [_text(it.content) for it in items if it.role]
+    calls = [
+        ToolCall(Call(it.name, it.arguments), id=it.call_id)
+        for it in items
+        if it.type == "function_call" and it.name is not None
+    ]
+    text, thought = "\n".join(filter(None, texts)), "\n".join(thoughts)
+    message = Message("assistant", text, reasoning_content=thought, tool_calls=calls)
+    return [message] if thoughts or texts or calls else []
 
 
 def _converted(messages: list[Message]) -> Iterator[Json]:

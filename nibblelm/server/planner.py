@@ -94,8 +94,6 @@ class Planner:
             raise _naming_field(error, names) from None
         except NibbleError as error:
             raise ApiError(str(error), prompt_field) from None
-        except RecursionError:
-            raise ApiError("The request is nested too deeply.") from None
 
     def _options(self, request: Request, names: Names) -> dict[str, Any]:
         """Adds to `names` the fields that options came from, where the two are not alike."""
@@ -116,9 +114,9 @@ class Planner:
         options = {"max_new_tokens": None, **options, **tool_options(request)}
         options["logprobs"] = _alternatives(request)
         options["continue_final_message"] = _continues(request, said)
-        options["template_args"] = (
-            self._template_args | thinking_arguments(request) | request.chat_template_kwargs
-        )
+        # A label is scored at once, whatever effort a client asks for as a rule.
+        thinking = {} if options.get("choices") else thinking_arguments(request)
+        options["template_args"] = self._template_args | thinking | request.chat_template_kwargs
         messages = template_messages(said)
         if any("name" in message for message in messages) and not self._template_reads_names:
             messages = with_speakers_in_text(messages)

@@ -26,7 +26,7 @@ class ResponsesAnswer(Answer):
     def __init__(self, model: Model, plan: Plan, visit: Visit) -> None:
         super().__init__(model, plan, visit)
         self._id = new_id("resp_")
-        self._output = _Output(model.token_bytes)
+        self._output = Output(model.token_bytes)
         self._numbers = count()
 
     async def whole(self, job: Updates) -> bytes:
@@ -95,7 +95,7 @@ class ResponsesAnswer(Answer):
         return len(done.token_ids)
 
 
-class _Output:
+class Output:
     """A thought or a message stays open until something else comes. A call comes whole."""
 
     def __init__(self, token_bytes: TokenBytes) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import nibblelm
-from benchmarks.server import CHAT, Server, fate_of, head, question
+from benchmarks.server import CHAT, RESPONSES, Server, fate_of, head, question
 from nibblelm.runtime.model import responder_of
 from nibblelm.server import connections, serve
 from nibblelm.server.settings import Settings
@@ -136,5 +136,9 @@ def test_health_follows_the_model(start, model, monkeypatch):
         )
         with closing(server.send(CHAT, HELLO | {"stream": True})) as sent:
             assert b"changed on disk" in sent.getresponse().read()
+        events = server.call(RESPONSES, {"input": "Hi", "stream": True})[1]
+        last = json.loads(events.rpartition(b"data: ")[2])
+        assert (last["type"], last["response"]["status"]) == ("response.failed", "failed")
         assert server.call("/health")[0] == 503
+        assert b"nibblelm_failing 1.0" in server.call("/metrics")[1]
     assert server.health()["status"] == "ok"

@@ -9,6 +9,10 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from benchmarks.server import RESPONSES
+from nibblelm.runtime.completion import Completion, Part, Timings
+from nibblelm.server.driver import Update
+from nibblelm.server.responses import Output
+from nibblelm.text.tools.calls import ToolCall
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 CITY = {
@@ -139,6 +143,25 @@ def test_events_come_in_order_and_add_up_to_the_whole(tiny_server, fields, kinds
     for item in final["output"]:
         text = "".join(it.get("delta", "") for it in events if it.get("item_id") == item["id"])
         assert text == (item.get("arguments") or item["content"][0]["text"])
+
+
+def test_each_item_is_done_before_the_next_begins():
+    parts = [
+        Part("H", True),
+        Part("m", True),
+        Part("So", False),
+        ToolCall("f", {}),
+        Part(".", False),
+    ]
+    done = Completion("So.", "Hm", [], "tool_calls", 1, 0, Timings(0, 0))
+    output = Output(token_bytes=bytes)
+    events = output.add(Update(0, parts[:3], None, None)) + output.add(
+        Update(0, parts[3:], None, done)
+    )
+    assert re.fullmatch(ORDER, f"created in_progress {' '.join(it for it, _ in events)} completed")
+    assert [it["output_index"] for name, it in events if name == "output_item.done"] == [0, 1, 2, 3]
+    texts = [item.get("name") or item["content"][0]["text"] for item in output.items]
+    assert texts == ["Hm", "So", "f", "."]
 
 
 @pytest.mark.parametrize(
