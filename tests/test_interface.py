@@ -17,6 +17,7 @@ from nibblelm.options import Options
 from nibblelm.server.app import create_app
 from nibblelm.server.generation import ROUTES
 from nibblelm.server.settings import Settings
+from nibblelm.text.tools.calls import ToolCall
 
 NATIVE = Path(__file__).parents[1] / "native"
 PROMISED = set(Path(__file__).with_name("interface.txt").read_text().splitlines())
@@ -71,6 +72,7 @@ def python_names(model):
         "Completion": stream.completion,
         "Completion.timings": stream.completion.timings,
         "Completion.logprobs[0]": stream.completion.logprobs[0],
+        "Completion.tool_calls[0]": ToolCall("f", {}),
         "Report": report,
         "Report.verdicts[0]": report.verdicts[0],
         "Manifest": model.manifest,

@@ -47,7 +47,8 @@ def test_a_call_and_its_result_go_back_through_the_template(chat, twin):
     function = {"name": "weather", "arguments": json.loads(call.function.arguments)}
     plain = [*HELLO, {"role": "assistant", "content": "", "tool_calls": [{"function": function}]}]
     options = {"max_new_tokens": 12, "seed": 1, "template_args": {"tools": TOOLS}}
-    assert answer.choices[0].message.content == twin.generate([*plain, result], **options).text
+    named = result | {"name": "weather"}
+    assert answer.choices[0].message.content == twin.generate([*plain, named], **options).text
 
 
 def test_with_tool_choice_none_the_model_sees_no_tools(chat):

@@ -6,8 +6,9 @@ import jsonschema
 import pytest
 
 from nibblelm import OptionError
+from nibblelm.options import Options
 from nibblelm.text.tools.calls import ToolCall, assistant_message
-from tests.tools.rig import SOURCES, rig_of, tool
+from tests.tools.rig import HELLO, SOURCES, rig_of, tool
 from tests.tools.templates import LISTING_TOOLS, WITHOUT_TOOLS, WRITING_CALLS
 
 FORMATS = [*WRITING_CALLS, "granite", "phi", "plain"]
@@ -16,7 +17,6 @@ PLACE = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "within": {"$ref": "#/$defs/place"}},
     "required": ["name"],
-    "additionalProperties": False,
 }
 TRIP = tool(
     "trip",
@@ -70,8 +70,7 @@ def test_a_random_model_obeys_the_schemas(name, shows_markers):
 def written(rig, *cities):
     calls = [ToolCall("weather", {"city": city, "note": "a, b"}) for city in cities]
     tokens = rig.rendered(assistant_message("", calls), [WEATHER])
-    text = rig.plain.decode(tokens, skip_special_tokens=False).rpartition("</think>")[2].strip()
-    return text.replace("] [", "][")  # Mistral's first template has a space that its models lack
+    return rig.plain.decode(tokens, skip_special_tokens=False).rpartition("</think>")[2].strip()
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -104,6 +103,41 @@ def test_how_many_calls(name):
     ]:
         scripts = ["Hi", one, "Hi " + one, two]
         assert [it for it in scripts if rig.allows(it, tools=[WEATHER], **options)] == allowed
+
+
+@pytest.mark.parametrize("shows_markers", [False, True], ids=["hidden", "shown"])
+def test_a_thought_may_mention_a_marker(shows_markers):
+    rig, options = rig_of("hermes", shows_markers), {"tools": [WEATHER | {"strict": True}]}
+    thought = "<think>I need <tool_call> tags.</think>\n\n"
+    scripts = ["Hi", written(rig, "Oslo"), written(rig, "Rome")]
+    assert [rig.allows(thought + it, **options) for it in scripts] == [True, True, False]
+
+
+def test_an_object_has_only_the_properties_that_it_lists():
+    def allows(inner, value):
+        script = f'<tool_call>\n{{"name": "f", "arguments": {{"a": {value}}}}}\n</tool_call>'
+        return rig_of("hermes").allows(script, tools=[tool("f", a=inner)], tool_choice="required")
+
+    listed = tool("", b={"type": "integer"})["parameters"]
+    assert allows(listed, '{"b": 1}')
+    assert not allows(listed, '{"b": 1, "c": 2}')
+    assert allows(listed | {"additionalProperties": True}, '{"b": 1, "c": 2}')
+    assert allows({"type": "object", "properties": {}}, '{"c": 2}')
+    assert allows({"allOf": [listed, tool("", ["c"], c=True)["parameters"]]}, '{"b": 1, "c": 2}')
+
+
+@pytest.mark.parametrize("name", ["xml", "python", "gemma"])
+def test_an_odd_schema_is_left_for_llguidance_to_judge(name):
+    odd = [None, False, 3, "", [], [[]], {"": {}}, {"$ref": "#/$defs/a"}, [{"$ref": "#/$defs/a"}]]
+    for keyword in ("type", "enum", "const", "anyOf", "$ref", "items", "properties", "required"):
+        for value in odd:
+            part = {keyword: value}
+            for schema in (part, {"properties": {"a": part}, "$defs": {"a": part}}):
+                options = Options(
+                    tools=[{"name": "f", "parameters": schema}], tool_choice="required"
+                )
+                turn = rig_of(name).responder.tools.turn(HELLO, options)
+                assert turn.constraint(lambda held: held.grammar).startswith("start: ")
 
 
 def test_a_marker_that_is_spelt_out_is_held_too():

@@ -36,7 +36,7 @@ class ToolCaller:
             from nibblelm.text.tools.tool_turn import ToolTemplate
 
             if (with_tools := offer is not None) not in self._templates:
-                parts = self._prompts, self._tokenizer, self._config.stop_ids
+                parts = self._prompts, self._tokenizer, self._config
                 self._templates[with_tools] = ToolTemplate(*parts, with_tools)
         return self._templates[with_tools].turn(chat, options, offer)
 

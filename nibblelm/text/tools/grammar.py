@@ -1,13 +1,15 @@
 """The grammar that holds a reply to the calls that are on offer."""
 
+import json
 from collections.abc import Mapping
 
 from nibblelm.options import Options
 from nibblelm.text.constraints.grammar import lark_expression
+from nibblelm.text.reasoning import Tags
 from nibblelm.text.tools.formats.format import Format
 from nibblelm.text.tools.lark import ANY_TEXT, Lark
 from nibblelm.text.tools.offer import Offer
-from nibblelm.text.tools.parameters import Schema
+from nibblelm.text.tools.parameters import Schema, closed
 
 _NO_BARE_CALL = r"/([^\s;{](?s:.*))?/"
 
@@ -17,12 +19,13 @@ def call_grammar(
     offer: Offer,
     options: Options,
     hidden: Mapping[str, int],
-    only_strict: bool = False,
+    tags: Tags,
+    only_strict: bool,
 ) -> str:
     """With `only_strict`, the other functions take any arguments. `hidden` is as for `Lark`."""
     lark = Lark(hidden)
     functions = {
-        it.name: Schema.of_arguments({} if only_strict and not it.strict else it.parameters)
+        it.name: Schema.of_arguments({} if only_strict and not it.strict else closed(it.parameters))
         for it in offer.callable
     }
     calls = lark.either([call_format.grammar(lark, functions, offer.may_repeat)])
@@ -32,6 +35,8 @@ def call_grammar(
         return lark.source(lark.either(starts))
     if options.constraint:
         return lark.source(lark.either([*starts, lark.either([lark_expression(options)])]))
-    text = _NO_BARE_CALL if bare else ANY_TEXT
+    # A thought is free to mention a marker, and reasoning models often do.
+    thought = lark.until(tags.closing, rf"/\s*/ {json.dumps(tags.opening)} {ANY_TEXT}")
+    text = lark.without_start(_NO_BARE_CALL if bare else ANY_TEXT, tags.opening)
     after_text = (f"{lark.until(opening, text)} {calls}" for opening in call_format.openings)
-    return lark.source(lark.either([text, *bare, *after_text]))
+    return lark.source(f"{thought}? {lark.either([text, *bare, *after_text])}")

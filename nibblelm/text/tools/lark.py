@@ -53,6 +53,12 @@ class Lark:
         is_hidden = marker in self._hidden
         return self.either([spelt, f"{text} {self.text(marker)}"]) if is_hidden else spelt
 
+    def without_start(self, text: str, start: str) -> str:
+        """The text, unless it has this start after any whitespace."""
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(rf"{name}: {text} & ~(/\s*/ {_quoted(start)} {ANY_TEXT})")
+        return name
+
     def json(self, schema: Schema) -> str:
         key = id(schema.root), json.dumps(schema.rules)
         return self.rule(key, lambda: lark_expression(Options(json_schema=schema.standalone())))

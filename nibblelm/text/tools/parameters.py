@@ -17,6 +17,7 @@ _NOTES = {
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _PLAIN_KEY = re.compile(r"[\w$.-]+")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+_COMPOSITION = re.compile(r'"(allOf|oneOf|not|if)": ')
 _MAX_REFERENCES = 16  # in a row
 
 
@@ -35,10 +36,7 @@ class Schema:
 
     @classmethod
     def of_arguments(cls, parameters: dict[str, Any] | None) -> Schema:
-        root = {**({"properties": {}} if parameters is None else parameters), "type": "object"}
-        schema = cls(root, root)
-        if "properties" in root and schema.rules.keys() <= _PLAIN_OBJECT and schema._lists_required:
-            root.setdefault("additionalProperties", False)  # or a small model invents some
+        root = {**(parameters or {}), "type": "object"}
         return cls(root, root)
 
     @cached_property
@@ -94,8 +92,7 @@ class Schema:
         """Those of an object that can be written one property at a time."""
         match self.rules:
             case {"type": "object", "properties": dict(named)} if (
-                self.rules.keys() <= _PLAIN_OBJECT
-                and self._lists_required
+                _is_plain_object(self.rules)
                 and all(map(_PLAIN_KEY.fullmatch, named))
                 and (named or self.rules.get("additionalProperties", False) is False)
                 and not (self.part is self.root and _OTHER_REFERENCE.search(json.dumps(self.root)))
@@ -106,8 +103,8 @@ class Schema:
 
     def standalone(self) -> dict[str, Any]:
         """With the definitions that it may refer to."""
-        if self.part is self.root:
-            return self.root
+        if self.root is self.part:
+            return dict(self.root)
         names = _DEFINITIONS if '"$ref"' in json.dumps(self.rules) else ()
         return {**self.rules, **{name: self.root[name] for name in names if name in self.root}}
 
@@ -125,12 +122,6 @@ class Schema:
             values = _listed(part.get("enum", [])) + ([part["const"]] if "const" in part else [])
             names += [*_listed(part.get("type", [])), *map(type_of, values)]
         return {"number" if it == "integer" else it for it in names if isinstance(it, str)}
-
-    @property
-    def _lists_required(self) -> bool:
-        named, required = self.rules["properties"], self.rules.get("required", [])
-        is_sound = isinstance(named, dict) and isinstance(required, list)
-        return is_sound and all(isinstance(name, str) and name in named for name in required)
 
     def _split(self) -> list[Any]:
         match self.rules:
@@ -162,6 +153,41 @@ class Schema:
         for key in keys:
             target = target.get(key) if isinstance(target, dict) else None
         return target
+
+
+def closed(parameters: dict[str, Any] | None) -> dict[str, Any]:
+    """Its objects have only the properties that they list, or a small model would invent more."""
+
+    def close(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        part, rules = dict(part), _rules(part)
+        for key in ("properties", *_DEFINITIONS):
+            if isinstance(part.get(key), dict):
+                part[key] = {name: close(it) for name, it in part[key].items()}
+        if "items" in part:
+            part["items"] = close(part["items"])
+        if rules.keys() == {"anyOf"}:
+            part["anyOf"] = list(map(close, _listed(part["anyOf"])))
+        return _closed_object(part) if part.get("properties") else part
+
+    if parameters is None:
+        return {"properties": {}, "additionalProperties": False}
+    is_composed = _COMPOSITION.search(json.dumps(parameters))  # its parts add to each other
+    return _closed_object(parameters if is_composed else close(parameters))
+
+
+def _closed_object(part: dict[str, Any]) -> dict[str, Any]:
+    return {"additionalProperties": False, **part} if _is_plain_object(_rules(part)) else part
+
+
+def _is_plain_object(rules: dict[str, Any]) -> bool:
+    match {"required": [], **rules}:
+        case {"properties": dict(named), "required": list(required)} if (
+            rules.keys() <= _PLAIN_OBJECT
+        ):
+            return all(isinstance(name, str) and name in named for name in required)
+    return False
 
 
 def type_of(value: object) -> str:

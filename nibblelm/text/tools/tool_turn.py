@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import OptionError
 from nibblelm.host import native_section
 from nibblelm.options import CONSTRAINTS, Options
 from nibblelm.text.messages import Message
 from nibblelm.text.prompts import PromptEncoder, check_messages
+from nibblelm.text.reasoning import Tags, reasoning_tags
 from nibblelm.text.tokenizer import Tokenizer, reply_bytes
 from nibblelm.text.tools.dialect import Dialect, Listing, dialect_of
 from nibblelm.text.tools.history import fitted_chat
@@ -27,10 +29,11 @@ class ToolTemplate:
         self,
         prompts: PromptEncoder,
         tokenizer: Tokenizer,
-        stop_ids: Sequence[int],
+        config: TextConfig,
         with_tools: bool,
     ) -> None:
         self._dialect = dialect_of(prompts.template(with_tools))
+        self._tags = reasoning_tags(config)
         call_format, ids = self._dialect.format, tokenizer.added_ids
         self._encoder = prompts.reserving(call_format.markers + call_format.endings)
         self._endings = tuple(ids[it] for it in call_format.endings if it in ids)
@@ -38,7 +41,7 @@ class ToolTemplate:
             marker: ids[marker]
             for marker in call_format.markers
             if marker in ids
-            and (ids[marker] in stop_ids or not reply_bytes(tokenizer, ids[marker]))
+            and (ids[marker] in config.stop_ids or not reply_bytes(tokenizer, ids[marker]))
         }
 
     def turn(self, chat: Sequence[Message], options: Options, offer: Offer | None) -> Turn:
@@ -50,7 +53,7 @@ class ToolTemplate:
             tools = {"tools": [function.as_tool() for function in offer.shown]}
             options = replace(options, template_args={**(options.template_args or {}), **tools})
         parts = messages, options, self._encoder, self._hidden, self._endings
-        return ToolTurn(*parts, dialect=self._dialect, offer=offer)
+        return ToolTurn(*parts, dialect=self._dialect, offer=offer, tags=self._tags)
 
 
 class _HeldToCalls(Options):
@@ -63,6 +66,7 @@ class _HeldToCalls(Options):
 class ToolTurn(Turn):
     dialect: Dialect
     offer: Offer
+    tags: Tags
 
     @property
     def has_own_end(self) -> bool:
@@ -97,10 +101,9 @@ class ToolTurn(Turn):
         with native_section():
             from nibblelm.text.tools.grammar import call_grammar  # which loads llguidance
 
+        parts = self.dialect.format, self.offer, self.options, self.hidden_markers, self.tags
         try:
-            grammar = call_grammar(
-                self.dialect.format, self.offer, self.options, self.hidden_markers, only_strict
-            )
+            grammar = call_grammar(*parts, only_strict)
         except (TypeError, ValueError, RecursionError) as error:
             raise OptionError(f"tools cannot be used: {error}") from None
         fields: dict[str, Any] = vars(self.options) | dict.fromkeys(CONSTRAINTS)

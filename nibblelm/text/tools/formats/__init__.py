@@ -11,7 +11,7 @@ from nibblelm.text.tools.formats.xml_calls import XmlCalls
 HERMES = JsonCalls("<tool_call>", "</tool_call>", padding="\n")
 QWEN_XML = XmlCalls("<tool_call>", "</tool_call>", padding="\n")
 LLAMA = JsonCalls("<|python_tag|>", is_bare=True, key="parameters", endings=("<|eom_id|>",))
-MISTRAL_LIST = JsonCalls("[TOOL_CALLS]", is_list=True)
+MISTRAL_LIST = JsonCalls("[TOOL_CALLS]", padding=" ", is_list=True)
 MISTRAL_NAMED = NamedJsonCalls("[TOOL_CALLS]")
 GRANITE = JsonCalls("<|tool_call|>", is_list=True, other_openings=("<tool_call>",))
 PHI = JsonCalls("<|tool_call|>", "<|/tool_call|>", is_list=True)

@@ -48,7 +48,7 @@ class Format(ABC):
         call = lark.either(self.call_grammar(lark, *function) for function in functions.items())
         if self.is_list:
             more = f'(", " {call})*' if may_repeat else ""
-            return f'"[" {call} {more} "]" {lark.text(self.closing)}'
+            return f'{lark.text(self.padding)}? "[" {call} {more} "]" {lark.text(self.closing)}'
         block = f"{lark.text(self.padding)} {call} {lark.text(self.padding + self.closing)}"
         more = f"({lark.text(self.padding + self.opening)} {block})*"
         return f"{block} {more}" if may_repeat and not self.is_bare else block
