@@ -1,13 +1,8 @@
 """The conversation of a chat or of the Responses API, as chat templates expect it."""
 
-from collections import deque
-from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-import msgspec
-
-from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_json_values
 from nibblelm.server.schemas import Call, Content, Item, Message, ResponsesRequest, ToolCall
 
@@ -19,7 +14,7 @@ _ROLE_OF = {"developer": "system", "function": "tool"}
 def template_messages(messages: list[Message]) -> list[Json]:
     arguments = (call.function.arguments for message in messages for call in _calls(message))
     check_json_values("".join(it for it in arguments if isinstance(it, str)).encode(), "messages")
-    return list(_converted(messages))
+    return list(map(_message, messages))
 
 
 def with_speakers_in_text(messages: list[Json]) -> list[Json]:
@@ -70,23 +65,16 @@ def _turn(items: list[Item]) -> list[Message]:
     return [message] if thoughts or texts or calls else []
 
 
-def _converted(messages: list[Message]) -> Iterator[Json]:
-    """Some clients give calls no ids. Their results come in the order of the calls."""
-    unanswered: deque[str] = deque()
-    for number, message in enumerate(messages):
-        role = _ROLE_OF.get(message.role, message.role)
-        said = {"role": role, "content": _text(message.content or message.refusal)}
-        if role == "assistant":
-            calls = [_call(it, f"call_{number}_{at}") for at, it in enumerate(_calls(message))]
-            unanswered = deque(call["id"] for call in calls)
-            thought = message.reasoning if isinstance(message.reasoning, str) else None
-            said |= _present(
-                reasoning_content=message.reasoning_content or thought, tool_calls=calls
-            )
-        elif role == "tool":
-            next_id = unanswered.popleft() if unanswered else f"call_{number}"
-            said["tool_call_id"] = message.tool_call_id or next_id
-        yield said | _present(name=message.name)
+def _message(message: Message) -> Json:
+    role = _ROLE_OF.get(message.role, message.role)
+    said = {"role": role, "content": _text(message.content or message.refusal)}
+    if role == "assistant":
+        thought = message.reasoning if isinstance(message.reasoning, str) else None
+        calls = list(map(_call, _calls(message)))
+        said |= _present(reasoning_content=message.reasoning_content or thought, tool_calls=calls)
+    elif role == "tool":
+        said |= _present(tool_call_id=message.tool_call_id)
+    return said | _present(name=message.name)
 
 
 def _text(content: Content | None) -> str:
@@ -99,16 +87,11 @@ def _calls(message: Message) -> list[ToolCall]:
     return message.tool_calls or ([ToolCall(it)] if (it := message.function_call) else [])
 
 
-def _call(call: ToolCall, spare_id: str) -> Json:
-    call_id, arguments = call.id or spare_id, call.function.arguments
-    try:
-        if isinstance(arguments, str):
-            arguments = msgspec.json.decode(arguments.strip() or "{}", type=Json | None)
-    except msgspec.DecodeError as error:
-        message = f"The arguments of tool call {call_id!r} must be a JSON object. {error}."
-        raise ApiError(message, "messages") from None
-    function = {"name": call.function.name, "arguments": arguments or {}}
-    return {"id": call_id, "type": "function", "function": function}
+def _call(call: ToolCall) -> Json:
+    arguments = call.function.arguments
+    is_empty = isinstance(arguments, str) and arguments.strip() in ("", "null")
+    function = {"name": call.function.name, "arguments": {} if is_empty else arguments}
+    return {"type": "function", "function": function, **_present(id=call.id)}
 
 
 def _present(**fields: Any) -> Json:
