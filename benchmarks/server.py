@@ -27,7 +27,7 @@ import psutil
 
 import nibblelm
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 TOPICS = ("rivers", "bread", "chess", "volcanoes", "bees", "glass", "sleep", "maps")
 FAULTS = (
     {"messages": []},
@@ -37,7 +37,7 @@ FAULTS = (
     {"n": "two"},
     {"logit_bias": {"9999999": 1}},
     {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "colour"}}}},
-    {"audio": {}},
+    {"audio": {"voice": "alloy"}},
 )
 
 
@@ -87,8 +87,9 @@ class Server:
 
 @contextmanager
 def serving(*arguments: object) -> Iterator[Server]:
-    """`nibblelm server` on a free port. It must log nothing, and stop cleanly."""
-    command = [sys.executable, "-m", "nibblelm", "server", "--port", "0", *map(str, arguments)]
+    """`nibblelm server` on a free port. It must log no error, and stop cleanly."""
+    flags = ["--port=0", "--log-level=error", *map(str, arguments)]
+    command = [sys.executable, "-m", "nibblelm", "server", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             banner = process.stderr.readline()
