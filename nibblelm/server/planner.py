@@ -122,9 +122,6 @@ class Planner:
             messages = with_speakers_in_text(messages)
         if self._system and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._system})
-        if options["tools"] and (schema := options.get("json_schema")) is not None:
-            # Tried alone first, or `tools` would get the blame for it.
-            self._responder.make_replies([0], {"json_schema": schema}, 1, CacheScope(request.salt))
         return self._plan(request, [messages], options)
 
     def _text(self, request: TextRequest, options: dict[str, Any]) -> Plan:
