@@ -89,7 +89,7 @@ class ChatSession:
             self._end_line()
         if self._as_json:
             print_json(done)
-        if done.finish_reason == "length" and done.token_ids:  # none were asked for, otherwise
+        if done.finish_reason == "length" and done.token_ids:  # with none, it only warmed the cache
             is_full = done.prompt_tokens + len(done.token_ids) == self._model.context
             notify(f"The reply was cut short by {'--context' if is_full else '--max-new-tokens'}.")
 

@@ -9,7 +9,8 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property, wraps
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from nibblelm.errors import NibbleError
@@ -42,8 +43,21 @@ def is_ordinary(token: str) -> bool:
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    longest_first = sorted(spellings, key=len, reverse=True)
-    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+    """It matches the longest, as its one group."""
+    ordered = sorted(spellings)
+    return re.compile(f"({_as_tree(ordered) if ordered else '(?!)'})")
+
+
+def _as_tree(spellings: list[str]) -> str:
+    """As a flat list, Gemma's 6,000 numbered tokens would take a tenth of a second to compile."""
+    stem = os.path.commonprefix(spellings)  # noqa: RUF071 (these are not paths)
+    rests = [spelling[len(stem) :] for spelling in spellings]
+    firsts: dict[str, str] = {}  # by the pattern that follows them
+    for first, alike in groupby(filter(None, rests), itemgetter(0)):
+        after = _as_tree([rest[1:] for rest in alike])
+        firsts[after] = firsts.get(after, "") + re.escape(first)
+    branches = "|".join(f"[{characters}]{after}" for after, characters in firsts.items())
+    return re.escape(stem) + (f"(?:{branches}){'' if rests[0] else '?'}" if branches else "")
 
 
 def unreadable(cause: str) -> NibbleError:

@@ -1,6 +1,7 @@
 """Tokenizers, chat templates and prompts, against the libraries that define them."""
 
 import random
+import re
 
 import pytest
 import sentencepiece
@@ -12,7 +13,7 @@ from nibblelm import NibbleError
 from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import PromptTooLongError
 from nibblelm.text.prompts import PromptEncoder
-from nibblelm.text.tokenizer import Detokenizer, open_tokenizer
+from nibblelm.text.tokenizer import Detokenizer, _any_of, open_tokenizer
 from tests.tiny import make_llama2c_checkpoint
 
 CONTROLS = ["<s>", "</s>"]
@@ -222,3 +223,12 @@ def test_a_bad_prompt_is_refused_with_its_cause(prompt, cause):
 def test_a_bad_template_is_refused_with_its_cause(template, cause):
     with pytest.raises(NibbleError, match=cause):
         encoder(byte_level(), template).encode([{"role": "user", "content": "a"}])
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_tree_of_spellings_matches_as_a_list_with_the_longest_first(seed):
+    rng, letters = random.Random(seed), "ab<|]^-\\\n"[: 2 + seed % 8]
+    spellings = {"".join(rng.choices(letters, k=rng.randint(1, 5))) for _ in range(1 + seed)}
+    listed = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    text = "".join(rng.choices([*letters, *sorted(spellings)], k=300))
+    assert _any_of(spellings).split(text) == re.split(f"({listed})", text)
