@@ -10,7 +10,7 @@ class NibbleError(Exception):
 class PromptTooLongError(NibbleError):
     """The prompt leaves no room in the context for a reply."""
 
-    def __init__(self, message: str, context: int, tokens: int | Callable[[], int]) -> None:
+    def __init__(self, message: str, context: int = 0, tokens: int | Callable[[], int] = 0) -> None:
         super().__init__(message)
         self.context = context
         self._tokens = tokens

@@ -22,9 +22,9 @@ _MEMBER = re.compile(r'[\s,]*"[^"]*"\s*:')
 
 def guess_format(path: Path, head: Sequence[str], has_columns: bool) -> Format:
     suffix = path.suffix.lower()
-    if suffix in JSON_SUFFIXES or any(map(_ROW_START.match, head)):
+    if suffix in JSON_SUFFIXES or (head and _OBJECT_START.match(head[0])):
         return "jsonl"
-    if head and _OBJECT_START.match(head[0]):
+    if suffix[1:] not in TABLES and any(map(_ROW_START.match, head)):
         return "jsonl"
     return "csv" if has_columns or suffix[1:] in TABLES or _has_header(head) else "text"
 

@@ -7,7 +7,7 @@ apart from the rest, in any process.
 import hashlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import msgspec
@@ -32,7 +32,6 @@ ERROR_CODES: dict[type[NibbleError], str] = {
     PromptTooLongError: "prompt_too_long",
 }
 
-_OPTIONS = {option.name for option in fields(Options)}
 # A table writes 8.0 for 8 in a column that has gaps.
 _WHOLE_NUMBERS = msgspec.json.Decoder(
     float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
@@ -77,11 +76,13 @@ def answer_lines(
 
 
 def row_options(row: Row, settings: Settings) -> dict[str, Any]:
-    """The fields that are options. A table's cells never are, nor is what a template quotes."""
+    """The fields that are options. Under a template they are data, such as a temperature."""
     if settings.template is None:
         names = row.keys() - {"id", "prompt", "messages"}  # an unknown one fails its row
     else:
-        names = _OPTIONS - set(settings.template.columns) if settings.format == "jsonl" else set()
+        names = (
+            {"choices"} - set(settings.template.columns) if settings.format == "jsonl" else set()
+        )
     return _given({name: value for name, value in row.items() if name in names})
 
 

@@ -30,7 +30,7 @@ class Table:
     def lines(self) -> Iterator[Line]:
         """A short row lacks its last columns, as Excel may leave out empty ones."""
         names, rows = distinct(self.header), count()
-        for number, cells in self._records():
+        for number, cells in self.records():
             if _has_text(cells[len(names) :]):
                 raise NibbleError(
                     f"Line {number:,} of the input has {len(cells):,} cells, and its header, on "
@@ -41,10 +41,16 @@ class Table:
                 yield Line(next(rows), number, dict(zip(names, cells, strict=False)))
 
     def count_empty_rows(self) -> int:
-        """Those such as ",,", which are left out as blank lines are."""
-        return sum(bool(cells) and not _has_text(cells) for _, cells in self._records())
+        """Those such as ",,", and blank lines between rows, which in one column are cells."""
+        empty = blank = 0
+        for _, cells in self.records():
+            if cells:
+                empty, blank = empty + blank + (not _has_text(cells)), 0
+            elif len(self.header) == 1:
+                blank += 1
+        return empty
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
+    def records(self) -> Iterator[tuple[int, list[str]]]:
         records = _records(self.path, self.separator, self.is_spaced)
         return ((number, cells) for number, cells in records if number > self.header_line)
 
@@ -70,8 +76,8 @@ def open_table(path: Path, wanted: Sequence[str]) -> Table:
     # A header of one column shows no separator, so only its rows can tell.
     for table in best if len(best) > 1 else ():
         with suppress(NibbleError):
-            sum(1 for _ in table.lines())
-            return table
+            if table.header[1:] or all(len(cells) <= 1 for _, cells in table.records()):
+                return table
     return best[0]
 
 
@@ -97,9 +103,10 @@ def _records(path: Path, separator: str, is_spaced: bool) -> Iterator[tuple[int,
             yield number, cells
             number = skipped + reader.line_num + 1
     except csv.Error as error:
+        cause = str(error).replace("\t", "\\t")
         raise NibbleError(
             f"The row at line {number:,} of the input has a quote that is not closed at the end of "
-            f"its cell ({error}). A cell that holds a quote goes in quotes, with that one doubled."
+            f"its cell ({cause}). A cell that holds a quote goes in quotes, with that one doubled."
         ) from None
 
 

@@ -12,7 +12,6 @@ from typing import Any
 
 from nibblelm.batch import rows
 from nibblelm.batch.cluster import connected
-from nibblelm.batch.columns import listed
 from nibblelm.batch.input_format import TABLES
 from nibblelm.batch.json_output import JsonOutput
 from nibblelm.batch.lines import Line
@@ -117,8 +116,8 @@ def table_kind(args: Namespace) -> str | None:
 def announce_surprises(source: Source, settings: Settings, output: Output) -> None:
     if source.table and (empty := source.table.count_empty_rows()):
         notify(f"Rows whose cells are all empty are left out. The input has {empty:,}.")
-    if settings.template and (own := rows.row_options(dict.fromkeys(source.header, ""), settings)):
-        notify(f"These keys of the rows are taken as options: {listed(own)}.")
+    if settings.template and rows.row_options(dict.fromkeys(source.header, ""), settings):
+        notify("The key 'choices' of a row is taken as its labels.")
     if isinstance(output, TableOutput):
         for usual, name in output.renamed.items():
             notify(f"The input has a column {usual!r} already, so the new one is {name!r}.")

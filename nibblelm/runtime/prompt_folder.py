@@ -24,10 +24,11 @@ _OURS = re.compile(r"[0-9a-f]{16}-[0-9a-f]{40}\.(full|windowed|state)(\.\w+\.par
 class PromptFolder:
     def __init__(self, parent: Path, max_bytes: int) -> None:
         """`parent` may be anyone's, as /tmp is. The files lie in a folder of this user's own."""
-        self.path = parent.absolute() / f"prompts-{os.geteuid()}"
+        self.path = parent.expanduser().absolute() / f"prompts-{os.geteuid()}"
         self.max_bytes = max_bytes
         try:
             self._make()
+            self.trim()  # the limit may have been higher
         except OSError as error:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise NibbleError(f"{error.filename} cannot hold a prompt cache: {cause}.") from None

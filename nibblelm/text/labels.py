@@ -1,6 +1,8 @@
 """The ways in which a model might write each of some labels, and how likely each label then is."""
 
 import math
+import string
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -20,7 +22,7 @@ class LabelSpeller:
         self._line_break = tokenizer.encode("\n")
         # For each token, whether the word before it is whole, as "neg" is not before "ative".
         pieces = map(tokenizer.token_bytes, range(vocab_size))
-        self.ends_word = np.array([not piece[:1].isalnum() for piece in pieces])
+        self.ends_word = np.array([not _continues_word(piece) for piece in pieces])
 
     def spellings(self, labels: Sequence[str]) -> dict[Spelling, str]:
         """Each with its label. What is one label as it was given is never a form of another."""
@@ -66,7 +68,13 @@ class LabelSpeller:
         return tuple(ids)
 
 
+def _continues_word(piece: bytes) -> bool:
+    """Chinese, Japanese and Korean characters, which are wide, follow a word with no space."""
+    first = piece.decode(errors="replace")[:1]
+    return first.isalnum() and unicodedata.east_asian_width(first) != "W"
+
+
 def _other_cases(text: str) -> list[str]:
     """A lone capital, as in multiple choice, has no small form: "a" is a word."""
-    capitals = [text[0].upper() + text[1:], text.capitalize()]
+    capitals = [text[0].upper() + text[1:], text.capitalize(), string.capwords(text)]
     return [*capitals, text.lower()] if len(text) > 1 else capitals

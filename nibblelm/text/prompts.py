@@ -62,7 +62,10 @@ class PromptEncoder:
         try:
             ids = self._encode(prompt, template_args or {}, continues_message)
         except _HugePromptError as size:
-            kept, whole = copy(prompt), self.without_limit()  # the caller may well shorten its list
+            kept, whole = (
+                _copied(prompt),
+                self.without_limit(),
+            )  # the caller may well shorten its list
             raise self._too_long(
                 str(size), lambda: len(whole.encode(kept, template_args, continues_message))
             ) from None
@@ -152,9 +155,9 @@ class PromptEncoder:
     def _encode_messages(
         self, messages: Sequence[Any], arguments: Mapping[str, Any], continues: bool
     ) -> list[int]:
+        check_messages(messages)
         if len(messages) > self._context:
             raise _HugePromptError(f"{len(messages):,} messages")
-        check_messages(messages)
         if "messages" in arguments:
             raise NibbleError("'messages' is the prompt itself, and cannot be a template argument.")
         texts = list(_strings_in([messages, arguments]))
@@ -229,6 +232,10 @@ def check_messages(messages: Sequence[Any]) -> None:
         if (role := message["role"]) not in ROLES and role.strip().lower() in ROLES:
             wanted = role.strip().lower()
             raise NibbleError(f"The role of message {number} must be {wanted!r}, not {role!r}.")
+
+
+def _copied(prompt: Any) -> Prompt:
+    return [dict(message) for message in prompt] if is_chat(prompt) else str(prompt)
 
 
 def _only_calls_tools(message: object) -> bool:

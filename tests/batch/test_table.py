@@ -129,3 +129,18 @@ def test_a_template_takes_any_name_and_a_cell_is_only_text():
 def test_a_template_that_cannot_be_filled_is_refused(template, cause):
     with pytest.raises(NibbleError, match=cause):
         fill(template, {"a": "", "text": "", "Text": ""})
+
+
+def test_a_lone_column_keeps_separators_at_the_end_of_a_cell(read):
+    cells = ["first\tpart", "see you ;", ";"]
+    assert read("\n".join(["text", *cells])) == [{"text": it} for it in cells]
+
+
+def test_blank_lines_within_a_lone_column_count_as_empty_rows(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('text\ngood\n\n""\nbad\n\n')
+    with open_source(path, columns=["text"]) as source:
+        assert source.table.count_empty_rows() == 2
+
+
+def test_a_table_may_hold_json(read):
+    assert read('text\n{ "prompt": 1 }\n') == [{"text": '{ "prompt": 1 }'}]

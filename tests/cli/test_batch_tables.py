@@ -108,12 +108,13 @@ def test_generated_text_never_becomes_a_formula(batch):
 
 def test_json_lines_fill_a_template_and_bring_their_own_choices(batch, model):
     rows = [{"text": "a", "seed": "wheat", "choices": ["x", "y"]}, {"text": None, "seed": 2}, {}]
+    rows[1]["temperature"] = -3.5  # which no option could be
     flags = ("--template", "{seed} {text}", "--choices", "y,z")
     outcome = batch(rows, *flags)
     first, second, third = results(outcome)
     assert first["choices"] == model.generate("wheat a", choices=["x", "y"]).choices
     assert second["choices"] == model.generate("2 ", choices=["y", "z"]).choices
-    assert "no 'seed'" in third["error"]["message"] and "options: 'choices'." in outcome.err
+    assert "no 'seed'" in third["error"]["message"] and "as its labels" in outcome.err
     batch(rows, *flags, "--output", "out.csv")
     filled = frame("out.csv")[["p(x)", "p(y)", "p(z)"]] != ""
     assert filled.to_numpy().tolist() == [[True, True, False], [False, True, True], [False] * 3]

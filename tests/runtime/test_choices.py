@@ -9,7 +9,7 @@ import nibblelm
 from nibblelm.artifact.reader import Artifact
 from nibblelm.runtime.engine.prefix_cache import CacheScope
 from nibblelm.runtime.model import responder_of
-from nibblelm.text.labels import LabelSpeller
+from nibblelm.text.labels import LabelSpeller, _continues_word
 from nibblelm.text.tokenizer import open_tokenizer
 from tests.families import WITH_TAILS
 from tests.runtime.fakes import FakeProgram
@@ -57,6 +57,7 @@ def saying(tiny_artifact):
         ({" 1": 1, " 10": 6, " 100": 90, " 2": 3}, {"1": 1, "10": 6, "2": 3}),
         ({" category": 90, " cat": 2, " dog": 8}, {"cat": 2, "dog": 8}),
         ({" a b c": 5, " a b": 3, " a": 2}, {"a": 2, "a b": 3, "a b c": 5}),
+        ({" Not Spam": 7, " Spam": 3}, {"not spam": 7, "spam": 3}),
         ({" us": 3, " US": 7}, {"us": 3, "US": 7}),
         ({" a lot": 90, " A": 4, " B": 6}, {"A": 4, "B": 6}),
     ],
@@ -69,6 +70,22 @@ def test_a_label_has_the_odds_of_all_the_ways_to_write_it(saying, prompt, odds, 
     assert (done.text, done.finish_reason) == (max(expected, key=expected.get), "stop")
 
 
+@pytest.mark.parametrize(
+    ("piece", "continues"),
+    [
+        ("s", True),
+        ("0", True),
+        ("é", True),
+        ("ть", True),
+        ("的", False),
+        (" s", False),
+        ("", False),
+    ],
+)
+def test_a_word_goes_on_in_any_script_that_has_spaces(piece, continues):
+    assert _continues_word(piece.encode()) == continues
+
+
 def by_logits(model, prompt, labels):
     ids, vocabulary = model.prompt_ids(prompt), range(model.manifest.vocab_size)
     ends_word = [not model.token_bytes(it)[:1].isalnum() for it in vocabulary]
@@ -79,10 +96,8 @@ def by_logits(model, prompt, labels):
         rows /= rows.sum(axis=1, keepdims=True)
         return rows[range(len(rest)), rest].prod() * rows[-1, ends_word].sum()
 
-    totals = [
-        sum(probability(space + case) for space in ("", " ") for case in (it, it.capitalize()))
-        for it in labels
-    ]
+    cases = [{it, it.capitalize(), it.title()} for it in labels]
+    totals = [sum(probability(space + it) for space in ("", " ") for it in own) for own in cases]
     return dict(zip(labels, np.divide(totals, sum(totals)), strict=True))
 
 

@@ -45,8 +45,10 @@ def test_the_version_is_the_packages():
     assert nibblelm.__version__ == version("nibblelm")
 
 
-def test_closing_frees_threads_and_files_at_once(tiny_artifact, tmp_path):
-    path, process = shutil.copy(tiny_artifact, tmp_path), psutil.Process()
+@pytest.mark.real_model
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
+def test_closing_frees_threads_and_files_at_once(artifact_of, family, tmp_path):
+    path, process = shutil.copy(artifact_of(family), tmp_path), psutil.Process()
 
     def held():
         opened = [it.path for it in (*process.open_files(), *process.memory_maps())]
@@ -55,7 +57,7 @@ def test_closing_frees_threads_and_files_at_once(tiny_artifact, tmp_path):
     gc.disable()
     try:
         before, _ = held()
-        with nibblelm.load(path, threads=3, draft=path) as model:
+        with nibblelm.load(path, threads=3, draft=path, prompt_cache=tmp_path) as model:
             next(stream := model.stream("Once", **ENDLESS))
             threads, is_open = held()
             assert threads - before and is_open
@@ -136,3 +138,23 @@ def test_an_async_reply_can_be_cancelled(slow, way):
         assert is_idle(slow)
 
     asyncio.run(main())
+
+
+def test_async_replies_that_fail_leave_no_thread(model):
+    async def raising():
+        async for _ in model.astream("Once", **ENDLESS):
+            raise KeyError
+
+    async def main():
+        tasks = [asyncio.create_task(model.agenerate("Once", **ENDLESS)) for _ in range(5)]
+        await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        failing = (raising(), model.agenerate([1] * 10**5), model.agenerate("Once", **SAMPLED))
+        await asyncio.gather(*tasks, *failing, return_exceptions=True)
+
+    before = set(threading.enumerate())
+    asyncio.run(main())
+    for thread in set(threading.enumerate()) - before:
+        thread.join(5)
+        assert not thread.is_alive()

@@ -126,7 +126,8 @@ def test_a_full_cache_keeps_the_shared_start_and_other_files(tiny_artifact, tmp_
         found = cached(tiny_artifact, tmp_path, prompt, prompt_cache_size=limit / 1e6)
         assert found == (128 if number else 32)
         assert sum(path.stat().st_size for path in files(tmp_path)) <= limit + len("mine")
-    assert note.exists()
+    nibblelm.load(tiny_artifact, prompt_cache=tmp_path, prompt_cache_size=limit / 1e6 / 5)
+    assert note.exists() and len(files(tmp_path)) <= 3
 
 
 def test_files_are_private_in_a_folder_that_is_not(tiny_artifact, tmp_path):

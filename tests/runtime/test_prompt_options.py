@@ -30,7 +30,7 @@ def test_a_prompt_past_the_context_is_counted(model, tiny_checkpoint, words, as_
     with pytest.raises(nibblelm.PromptTooLongError) as caught:
         model.generate(prompt)
     if as_chat:
-        prompt.clear()
+        prompt.pop()["content"] = "shorter"
     for error in (caught.value, pickle.loads(pickle.dumps(caught.value))):
         assert (error.prompt_tokens, error.context) == (len(expected), 400)
 

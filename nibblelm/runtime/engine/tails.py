@@ -30,6 +30,8 @@ class Tails:
         self._pages, self._states = SlotPool(pools.window_pages), SlotPool(pools.states)
         limit = pools.states - 2 if pools.states else pools.window_pages // 2
         limit = min(max(limit, _FEWEST_SNAPSHOTS), _MOST_SNAPSHOTS)
+        # As a method it would make a cycle, and keep a closed model's program in memory.
+        self._release = partial(_release, self._pages, self._states)
         self._snapshots = Snapshots(limit, self._release)
         # Each has two states. Some are left for draft tokens, and for snapshots that they share.
         self._most_running = (pools.states - max(pools.states // 4, MAX_DRAFT_TOKENS)) // 2
@@ -159,10 +161,6 @@ class Tails:
         self._states.hold([state])
         return tail
 
-    def _release(self, tail: Tail) -> None:
-        self._pages.release(tail.pages)
-        self._states.release([tail.state])
-
     def _take(self, pool: SlotPool) -> int:
         self._make_room(pool)
         return pool.take()
@@ -174,6 +172,11 @@ class Tails:
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_tokens)
+
+
+def _release(pages: SlotPool, states: SlotPool, tail: Tail) -> None:
+    pages.release(tail.pages)
+    states.release([tail.state])
 
 
 def mark_branch(sequence: Sequence, position: int) -> None:
