@@ -137,8 +137,18 @@ SHAPES = [record(radius=INTEGER), record(side=INTEGER)]
         (STRING | {"pattern": r'^(?!.*\\)(?!")'}, ['a"'], ["a\\", '"']),
         (STRING | {"not": {"const": '"'}}, ['""'], ['"']),
         (STRING | {"format": "regex"}, [r"\d"], [r"\G", "["]),
+        (record(a={"const": None, "title": None}) | {"enum": None}, [{"a": None}], [{"a": 1}]),
         (INTEGER | {"not": {"const": 0}}, [-1, 1], [0]),
         (INTEGER | {"maximum": 2**64}, [2**62], [2**64 + 1]),
+        (INTEGER | {"minimum": 2**53 + 1}, [2**53 + 9], [2**53]),
+        (INTEGER | {"exclusiveMaximum": 2**54}, [2**53], [2**54]),
+        ({"enum": [1, [2**53 + 1]]}, [1], [[2**53]]),
+        (STRING | {"pattern": r'^(\s|[^"])$'}, [" ", "a"], ['"']),
+        (
+            {"patternProperties": {'^[^"]$': {}}, "additionalProperties": False},
+            [{"a": 1}],
+            [{'"': 1}],
+        ),
         ({"anyOf": [OUT_OF_REACH, INTEGER]}, [1], ["ab"]),
         ({"oneOf": [OUT_OF_REACH, INTEGER]}, [1], ["ab"]),
         ({"oneOf": SHAPES}, [{"radius": 1}, {"side": 1}], [{"radius": 1, "side": 1}]),
@@ -172,6 +182,9 @@ def test_a_rewritten_keyword_holds(schema, good, bad):
 
 def test_a_key_cannot_be_disguised_or_counted_twice():
     assert not can_write(constraint(json_schema=record(a=INTEGER)), r'{"a": 1, "\u0061": "x"}')
+    escaping = constraint(json_schema=record(a={"const": "\x01"}))
+    assert can_write(escaping, r'{"a": "\u0001", "b": 1}')
+    assert not can_write(escaping, r'{"a": "\u0001", "\u0061": 1}')
     counted = constraint(json_schema={"type": "object", "minProperties": 2})
     assert can_write(counted, '{"a": 1, "b": 1}') and not can_write(counted, '{"a": 1, "a": 1}')
 

@@ -6,7 +6,13 @@ The standard ignores keywords that it does not know, so a wrapper or a typo mean
 import difflib
 from typing import Any
 
-from nibblelm.text.constraints.schema.keywords import ANNOTATIONS, CONSTRAINING, DEFINITIONS, parts
+from nibblelm.text.constraints.schema.keywords import (
+    ANNOTATIONS,
+    CONSTRAINING,
+    DEFINITIONS,
+    parts,
+    remove_null_keywords,
+)
 
 _KNOWN = CONSTRAINING | DEFINITIONS | ANNOTATIONS
 # Too many ordinary words resemble the others: "note", "when", "constraints".
@@ -25,6 +31,7 @@ def checked_schema(given: dict[str, Any]) -> dict[str, Any]:
     given = given.copy()
     layout = {"x-guidance": given.pop("x-guidance")} if "x-guidance" in given else {}
     schema = _unwrapped(given)
+    remove_null_keywords(schema)
     pending = [(schema, False)]
     while pending:
         part, is_definition = pending.pop()

@@ -66,6 +66,16 @@ def parts(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], bool]]:
         yield from ((part, key in DEFINITIONS) for part in inner if isinstance(part, dict))
 
 
+def remove_null_keywords(schema: dict[str, Any]) -> None:
+    """Go's and C#'s libraries write null for a keyword that was not set."""
+    pending = [schema]
+    for part in pending:
+        for key in [key for key, value in part.items() if value is None]:
+            if key not in ("const", "default"):
+                del part[key]
+        pending += [inner for inner, _ in parts(part)]
+
+
 def listed_values(schema: dict[str, Any]) -> list[Any] | None:
     if "const" in schema:
         return [it for it in schema.get("enum", [schema["const"]]) if it == schema["const"]]

@@ -16,12 +16,13 @@ from nibblelm.text.constraints.schema.document import Document
 from nibblelm.text.constraints.schema.exclusion import are_apart, opposite
 from nibblelm.text.constraints.schema.formats import format_rule
 from nibblelm.text.constraints.schema.keywords import BOUNDS, OutOfReachError, Schema
-from nibblelm.text.constraints.schema.patterns import plain_patterns
+from nibblelm.text.constraints.schema.numbers import exact_bound, exact_values
+from nibblelm.text.constraints.schema.patterns import ANY, plain_patterns
 
 Tags = frozenset[str]  # the properties that tell a union's branches apart, and so must be written
 
 _COPIED = {
-    *("type", "const", "enum", "multipleOf", "minLength", "maxLength", "minItems", "maxItems"),
+    *("type", "multipleOf", "minLength", "maxLength", "minItems", "maxItems"),
     *("required", "minProperties", "maxProperties"),
 }
 _REFUSED = {"$dynamicRef", "$recursiveRef", "maxContains"}
@@ -31,8 +32,10 @@ _PATTERNED_DICT = {"type", "patternProperties", "minProperties", "maxProperties"
 # With `\u` escapes, llguidance takes "\u0061" for another key than "a", and allows it any value.
 # Without them, it drops a control character from a fixed text. So they are on only where needed.
 _PLAIN_ESCAPES = {"json_allowed_escapes": 'nrbtf"\\'}
-_MAY_NAME_CONTROLS = re.compile(r"\\u00(?:[01]|7f)|\\\\[xuUav0]")  # as JSON, or in a pattern
-_LARGEST_BOUND = 9 * 10**18  # llguidance counts in 64 bits
+_MAY_NAME_CONTROLS = re.compile(r"\\(?:u00|\\x)(?:[01]|7[fF])|\\\\(?:[xu]\{|[Uav0])")
+# Where they are on, keys get a pattern, under which each character has only its usual spelling.
+_PLAIN_KEYS = {"patternProperties": {f"^{ANY}*$": True}, "additionalProperties": False}
+_KEY_RULES = {"properties", "patternProperties", "propertyNames"}
 _PART_CHARACTERS = 20
 _MAX_OPEN_REFERENCES = 30  # a longer chain waits its turn, since Python's stack is short
 
@@ -43,14 +46,16 @@ def prepared_schema(given: dict[str, Any], budget: Budget) -> dict[str, Any]:
     Raises ValueError, with the keyword and its place, if there is none.
     """
     schema = checked_schema(given)
-    narrowed = _Narrower(schema, budget).whole()
-    escapes = {} if _MAY_NAME_CONTROLS.search(json.dumps(narrowed)) else _PLAIN_ESCAPES
+    narrowed, escapes = _Narrower(schema, budget, has_escapes=False).whole(), _PLAIN_ESCAPES
+    if _MAY_NAME_CONTROLS.search(json.dumps(narrowed)):  # as JSON, or in a pattern
+        narrowed, escapes = _Narrower(schema, budget, has_escapes=True).whole(), {}
     return narrowed | {"x-guidance": {**escapes, **schema.get("x-guidance", {})}}
 
 
 class _Narrower:
-    def __init__(self, root: dict[str, Any], budget: Budget) -> None:
+    def __init__(self, root: dict[str, Any], budget: Budget, has_escapes: bool) -> None:
         self._root, self._document = root, Document(root, budget)
+        self._has_escapes = has_escapes
         self._names: dict[tuple[int, Tags], str] = {}
         self._definitions: dict[str, Schema] = {}
         self._failures: dict[str, OutOfReachError] = {}
@@ -90,9 +95,11 @@ class _Narrower:
             if key in _COPIED:
                 self._document.spend(len(str(value)))
                 yield key, value
+            elif key in ("const", "enum"):
+                self._document.spend(len(str(value)))
+                yield key, exact_values(value) if key == "enum" else exact_values([value])[0]
             elif key in BOUNDS:
-                is_lower = key.endswith("inimum")
-                yield key, max(value, -_LARGEST_BOUND) if is_lower else min(value, _LARGEST_BOUND)
+                yield key, exact_bound(value, is_lower=key.endswith("inimum"))
             elif key == "$ref":
                 yield key, self._reference(schema, tags)
             elif key == "allOf":
@@ -101,7 +108,8 @@ class _Narrower:
                 yield key, self._union(value, tags)
             elif key in ("properties", "patternProperties"):
                 self._document.spend(sum(map(len, value)))
-                yield key, {name: self._narrow(part) for name, part in value.items()}
+                spelt = str if key == "properties" else _key_pattern
+                yield key, {spelt(name): self._narrow(part) for name, part in value.items()}
             elif key in ("prefixItems", "items") and isinstance(value, list):  # draft 7's tuple too
                 yield "prefixItems", [self._narrow(part) for part in value]
             elif key == "additionalItems" and isinstance(schema.get("items"), list):
@@ -119,9 +127,9 @@ class _Narrower:
         if "pattern" in schema:
             document.spend(len(schema["pattern"]))
             yield from ({"pattern": it} for it in plain_patterns(schema["pattern"]))
-        for pattern in schema.get("patternProperties", {}):
-            if len(plain_patterns(pattern)) > 1:
-                raise OutOfReachError(f"the key pattern {pattern[:80]!r} cannot look ahead.")
+        is_open = schema.get("additionalProperties") is not False
+        if self._has_escapes and is_open and schema.keys() & _KEY_RULES == {"properties"}:
+            yield _PLAIN_KEYS
         if "propertyNames" in schema:
             yield key_rule(document, schema)
         if "minProperties" in schema:
@@ -191,6 +199,13 @@ class _Narrower:
             raise
         finally:
             self._open_references -= 1
+
+
+def _key_pattern(pattern: str) -> str:
+    plain, *others = plain_patterns(pattern)
+    if others:
+        raise OutOfReachError(f"the key pattern {pattern[:80]!r} cannot look ahead.")
+    return plain
 
 
 def _tags(document: Document, union: dict[str, Any]) -> Iterator[str]:

@@ -11,6 +11,7 @@ _ESCAPE = r"\\(?:[pPux]\{\w*+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
 _LEXEME = re.compile(rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]?|\(\?(?:<?[=!]|P=)|.", re.DOTALL)
 _BEYOND_LLGUIDANCE = re.compile(r"\(\?.+|\\[1-9kbB]")
 _ONE_CHARACTER = re.compile(r"\[.+|\\[^1-9kbBAzZ].*|[^.^$|?*+(){}]", re.DOTALL)
+_MAY_HAVE_CONTROLS = re.compile(r"\[\^|\\P\{|\\s|\[.*\\(?:s|x00|u0000)")
 _KNOWN = {
     # zod 4's duration
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
@@ -43,8 +44,8 @@ def plain_patterns(pattern: str) -> list[str]:
 
 
 def _exact_class(lexeme: str) -> str:
-    """llguidance lets `"` and `\\` into any class that has every control character."""
-    return rf"[{lexeme}--\f]" if lexeme.startswith(("[^", r"\P{", r"[\x00", r"[\u0000")) else lexeme
+    """llguidance lets `"` and `\\` into a class or a union that has every control character."""
+    return rf"[{lexeme}--\f]" if _MAY_HAVE_CONTROLS.match(lexeme) else lexeme
 
 
 def _not_starting(ahead: list[str]) -> list[str]:
