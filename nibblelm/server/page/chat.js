@@ -28,6 +28,12 @@ function retry() {
   if (canAsk()) ask(turns.at(-1).question, turns.slice(0, -1));
 }
 
+/** A question that got no reply is back in the box, where it may have been edited or erased. */
+function resend(question) {
+  if (!page.message.value.trim()) page.message.value = question;
+  send();
+}
+
 function canAsk() {
   if (!page.temperature.checkValidity()) showSettings(true);
   return page.temperature.reportValidity() && !running;
@@ -58,7 +64,7 @@ async function ask(question, earlier) {
   } else if (chat === turns) {
     cleared = [];
   }
-  if (failure) showError(failure, isAnswered(turn) || replaced ? retry : send);
+  if (failure) showError(failure, isAnswered(turn) || replaced ? retry : () => resend(question));
   commit();
 }
 
@@ -78,7 +84,8 @@ function settings() {
 
 function startNewChat() {
   running?.abort();
-  if (turns.length) [turns, cleared] = [[], turns];
+  if (turns.some(isAnswered) || !cleared.length) cleared = turns;
+  turns = [];
   showError(null);
   commit();
   page.message.focus();

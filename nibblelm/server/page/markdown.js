@@ -130,9 +130,9 @@ function item(lines, depth) {
   const first = lines.take().slice(marker.length).replace(/^\t/, " ");
   const gap = isBlank(first) || indent(first) > TAB ? 1 : indent(first);
   const margin = marker.length + gap;
-  const rest = lines.takeWhile(
-    (line, last) => isBlank(line) || indent(line) >= margin || runsOn(line, last),
-  );
+  // Models often nest a list under "1." by two spaces, where CommonMark asks for three.
+  const isInside = (line) => indent(line) >= (ITEM.test(line) ? indent(marker) + 2 : margin);
+  const rest = lines.takeWhile((it, last) => isBlank(it) || isInside(it) || runsOn(it, last));
   const texts = [dedent(first, gap), ...rest.map((line) => dedent(line, margin))];
   return element("li", blocks(texts, depth + 1));
 }

@@ -4,6 +4,8 @@ import { Refusal, streamChat } from "./api.js";
 import { guessTokens, historyTokens, replyRoom, turnsToDrop } from "./context.js";
 import { NO_REPLY, messages } from "./turn.js";
 
+const TOO_LONG = "The message does not fit, even with no earlier turns.";
+
 /**
  * Fills in `turn`, calls `onChange` as it grows, and returns how it ended. The question's size is
  * a guess. If the server shows that it was too low, more turns are dropped and it is asked again.
@@ -24,8 +26,7 @@ export async function writeReply(turn, earlier, { model, system, temperature, si
       chunks = await streamChat(request, signal);
     } catch (error) {
       if (error.code !== "context_length_exceeded") throw error;
-      const beside = system ? "with only the system prompt" : "alone";
-      if (!kept.length) throw new Refusal(`The message does not fit ${beside}. ${error.message}`);
+      if (!kept.length) throw new Refusal(`${TOO_LONG} ${error.message}`);
       questionTokens = model.context - history; // at least
       continue;
     }

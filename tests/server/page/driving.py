@@ -16,6 +16,7 @@ PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touc
 # Playwright can only fulfil a request all at once.
 DICTATION = """() => {
   const fetch = window.fetch;
+  window.say = null;
   window.fetch = async (path, { method, signal, ...options }) => {
     if (method !== "POST") return fetch(path, { signal, ...options });
     window.fetch = fetch;

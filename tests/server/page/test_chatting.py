@@ -90,6 +90,7 @@ def test_errors_are_told_in_words_and_lose_no_message(visit):
     expect(tab.message).to_have_value("Hello")
     expect(tab.turns).to_have_count(0)
     tab.change_requests(max_tokens=1)
+    tab.message.clear()
     tab.button("Retry").click()
     expect(tab.rate).to_contain_text("1 token")
     expect(tab.message).to_have_value("")
@@ -137,6 +138,9 @@ def test_new_chat_can_be_undone_until_the_next_reply(visit):
     tab.dictate("Half", mark="Half")
     tab.button("New chat").dblclick()
     expect(tab.turns).to_have_count(0)
+    tab.begin_dictation()
+    tab.button("New chat").click()  # with no reply yet, there is nothing new to set aside
+    expect(tab.message).to_have_value("Go on")
     tab.reload()
     tab.button("Undo").click()
     assert tab.ask("More", "Yes") == said("Hi", "Hello", "Go on", "Half", "More")

@@ -71,7 +71,7 @@ def test_what_cannot_fit_is_told_and_the_chat_goes_on(visit):
     tab = visit()
     tab.ask("Hi", "Hello")
     tab.ask("mouse " * 400)
-    expect(tab.alert).to_contain_text(re.compile(f"does not fit alone.*{CONTEXT}"))
+    expect(tab.alert).to_contain_text(re.compile(f"does not fit, even.*{CONTEXT}"))
     expect(tab.message).to_have_value("mouse " * 400)
     expect(tab.button("Retry")).to_be_hidden()
     assert tab.ask("Again", "Yes") == said("Hi", "Hello", "Again")

@@ -81,6 +81,13 @@ def test_what_must_stay_text_does(page, text):
     assert page.evaluate("it => outline(render(it))", text) == [["p", "", text]]
 
 
+def test_two_spaces_nest_a_list_under_a_number(page):
+    outline = "it => outline(render(it))"
+    assert page.evaluate(outline, "1. a\n  - b\n2. c") == page.evaluate(
+        outline, "1. a\n   - b\n2. c"
+    )
+
+
 def test_images_and_bare_addresses_become_links(page):
     url = "https://a.example/_x_/y"
     text = f"![cat]({url}) ({url}). [{url}]({url})"
