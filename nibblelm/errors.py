@@ -35,5 +35,9 @@ class RefusedMessagesError(NibbleError):
     """The chat template itself raised an error for these messages."""
 
 
+class DroppedMessageError(NibbleError):
+    """The chat template would leave a message out without a word."""
+
+
 class OptionError(NibbleError):
     """An option is unknown, or has a value that cannot be used."""

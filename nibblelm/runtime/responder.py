@@ -17,6 +17,7 @@ from nibblelm.runtime.engine.requests import Generation
 from nibblelm.runtime.engine.sampler import Sampler
 from nibblelm.runtime.programs.program import Logits
 from nibblelm.runtime.reply import Reply, SampledReply
+from nibblelm.text.messages import check_no_json_begun
 from nibblelm.text.prompts import Prompt, PromptEncoder, is_chat
 from nibblelm.text.reasoning import Phase, ReasoningSplitter, Tags, reasoning_tags
 from nibblelm.text.stops import StopFilter, StopLookahead
@@ -63,6 +64,8 @@ class Responder:
         if settings.choices is not None:
             return self._chosen_replies(turn, count, cache_scope)
         ids = turn.encoder.encode(prompt, settings.template_args, settings.continue_final_message)
+        if is_chat(prompt) and settings.continue_final_message and settings.json_schema is not None:
+            check_no_json_begun(prompt[-1])
         phase = Phase.THOUGHT if self._opens_thought(ids) else Phase.START
         starts_turn = is_chat(prompt) and not settings.continue_final_message
         starts_text = starts_turn or not any(map(self.tokenizer.token_bytes, ids))

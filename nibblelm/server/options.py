@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from nibblelm.server.errors import ApiError
-from nibblelm.server.schemas import ChatRequest, Function, Request, Tool, TurnRequest
+from nibblelm.server.schemas import ChatRequest, Function, Request, TurnRequest
 
 Json = dict[str, Any]
 
@@ -78,15 +78,8 @@ def tool_options(request: TurnRequest) -> Json:
     return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": may_repeat}
 
 
-def plain_function(tool: Function) -> Json:
-    """Wherever the client put its fields, and without that client's notes."""
-    function = tool.function if isinstance(tool, Tool) and tool.function else tool
-    return {
-        "name": function.name,
-        "description": function.description,
-        "parameters": function.parameters,
-        "strict": function.strict or tool.strict,
-    }
+def plain_function(function: Function) -> Json:
+    return {it: getattr(function, it) for it in ("name", "description", "parameters", "strict")}
 
 
 def _allowed(tools: list[Json], choice: Any) -> tuple[list[Json], str]:

@@ -1,5 +1,6 @@
 """From a body, in whichever spelling its client has, to a typed request."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,16 @@ from nibblelm.options import CONSTRAINTS
 from nibblelm.server.errors import ApiError
 from nibblelm.server.limits import check_json_values
 from nibblelm.server.schemas import ROUTES, Request, TextRequest
-from nibblelm.server.spellings import NEUTRAL, REWRITES, SYNONYMS, WITHOUT_EFFECT, WRAPPERS, Fields
+from nibblelm.server.spellings import (
+    FOR_CHATS,
+    FOR_PENALTY,
+    NEUTRAL,
+    REWRITES,
+    SYNONYMS,
+    WITHOUT_EFFECT,
+    WRAPPERS,
+    Fields,
+)
 
 _PENALTIES = ("repeat_penalty", "repetition_penalty")
 _STATEFUL = ("previous_response_id", "conversation")
@@ -65,15 +75,23 @@ def _is_idle(name: str, given: Fields, kind: type[Request]) -> bool:
     match name:
         case "best_of" if value == given.get("n"):
             return True
-        case "repeat_last_n" if all(given.get(it, 1) == 1 for it in _PENALTIES):
+        case _ if name in FOR_PENALTY and all(given.get(it, 1) == 1 for it in _PENALTIES):
             return True
-        case "reasoning_effort" | "parallel_tool_calls":  # standing settings, sent with raw text
+        case _ if name in FOR_CHATS and kind is TextRequest:
             return True
         case "web_search_options":  # even an empty one asks for a search
             return False
         case "add_special_tokens":  # vLLM's defaults, which are what the tokenizer does here
             return bool(value) == (kind is TextRequest)
-    return name in WITHOUT_EFFECT or value in (None, "", [], {}, *NEUTRAL.get(name, ()))
+    neutral = NEUTRAL.get(name, ())
+    return name in WITHOUT_EFFECT or value in (
+        None,
+        "",
+        [],
+        {},
+        *neutral,
+        *map(json.dumps, neutral),
+    )
 
 
 def _respelt(name: str, value: Any, kind: type[Request]) -> Iterator[tuple[str, Any]]:

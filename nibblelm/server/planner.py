@@ -1,13 +1,21 @@
 """From a request to replies that are ready to start. All that can be refused is refused here."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
-from nibblelm.errors import NibbleError, OptionError, PromptTooLongError, known_tokens
+from nibblelm.errors import (
+    DroppedMessageError,
+    NibbleError,
+    OptionError,
+    PromptTooLongError,
+    RefusedMessagesError,
+    known_tokens,
+)
 from nibblelm.options import CONSTRAINTS
 from nibblelm.runtime.engine.prefix_cache import CacheScope
 from nibblelm.runtime.model import Model, responder_of
@@ -33,6 +41,7 @@ from nibblelm.server.schemas import (
     TurnRequest,
 )
 from nibblelm.server.settings import Settings
+from nibblelm.text.roles import plainer_chats
 
 TEXT_MAX_TOKENS = 16  # OpenAI's default: raw text has no end of turn to wait for
 
@@ -118,11 +127,18 @@ class Planner:
         thinking = {} if options.get("choices") else thinking_arguments(request)
         options["template_args"] = self._template_args | thinking | request.chat_template_kwargs
         messages = template_messages(said)
-        if any("name" in message for message in messages) and not self._template_reads_names:
-            messages = with_speakers_in_text(messages)
         if self._system and all(message["role"] != "system" for message in messages):
             messages.insert(0, {"role": "system", "content": self._system})
-        return self._plan(request, [messages], options)
+        named_in_text = with_speakers_in_text(messages)
+        is_as_given = named_in_text == messages or self._template_reads_names
+        try:
+            return self._plan(request, [messages if is_as_given else named_in_text], options)
+        except (RefusedMessagesError, DroppedMessageError):
+            # OpenAI takes roles in any order, and its clients know nothing of templates.
+            for chat in plainer_chats(named_in_text):
+                with suppress(RefusedMessagesError, DroppedMessageError):
+                    return self._plan(request, [chat], options)
+            raise
 
     def _text(self, request: TextRequest, options: dict[str, Any]) -> Plan:
         has_end = any(options.get(name) is not None for name in CONSTRAINTS)

@@ -70,17 +70,11 @@ class Message(Annotatable, frozen=True):
 
 
 class Function(Annotatable, frozen=True):
+    type: Literal["function"] | None = None
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-
-
-class Tool(Function, frozen=True):
-    """The chat API puts a function under `function`, and the Responses API beside `type`."""
-
-    type: Literal["function"] | None = None
-    function: Function | None = None
 
 
 class JsonSchema(Closed, frozen=True):
@@ -102,7 +96,7 @@ class Format(JsonSchema, frozen=True, kw_only=True):
 
     @property
     def constraint(self) -> dict[str, Any] | None:
-        schema = (self.json_schema or self).schema
+        schema = None if self.type == "text" else (self.json_schema or self).schema
         return {"type": "object"} if schema is None and self.type == "json_object" else schema
 
 
@@ -160,7 +154,7 @@ class TurnRequest(Request, frozen=True, kw_only=True):
 
     logprobs: TopCount | bool = False
     top_logprobs: TopCount = 0
-    tools: list[Tool] = []
+    tools: list[Function] = []
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str, Meta(pattern=r"\A[a-z]{1,16}\Z")] | None = None

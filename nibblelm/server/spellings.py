@@ -5,10 +5,12 @@ the answer. docs/clients.md lists them for users.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
 
+from nibblelm.server.inner_spellings import plain_message, plain_tool
 from nibblelm.server.limits import check_json_values
 
 Fields = dict[str, Any]
@@ -33,7 +35,7 @@ WITHOUT_EFFECT = frozenset(
         *("return_progress", "sse_ping_interval"),
         # Ollama's, for loading a model
         *("keep_alive", "num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread"),
-        *("use_mmap", "use_mlock"),
+        *("use_mmap", "use_mlock", "numa", "low_vram", "main_gpu", "f16_kv"),
         # Open WebUI's own records, and those of gateways such as LiteLLM and OpenRouter
         *("id", "chat_id", "session_id", "parent_id", "model_item", "background_tasks"),
         *("features", "variables", "stream_response", "tool_servers", "tool_ids"),
@@ -46,15 +48,27 @@ NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["echo", "background", "use_beam_search", "return_token_ids"], (False,)),
     **dict.fromkeys(["include_stop_str_in_output", "return_tokens_as_token_ids"], (False,)),
     **dict.fromkeys(["return_tokens", "post_sampling_probs", "safe_prompt"], (False,)),
+    **dict.fromkeys(["raw", "enable_search", "no_stop_trim", "vocab_only"], (False,)),
+    **dict.fromkeys(["skip_special_tokens", "penalize_nl", "penalize_newline"], (True,)),
+    **dict.fromkeys(["separate_reasoning", "stream_reasoning"], (True,)),
     **dict.fromkeys(["best_of", "num_beams", "typical_p", "tfs_z"], (1,)),
     **dict.fromkeys(["min_tokens", "mirostat", "dynatemp_range", "xtc_probability"], (0,)),
     **dict.fromkeys(["dry_multiplier", "top_a", "n_probs", "min_keep", "top_logprobs"], (0,)),
-    **dict.fromkeys(["truncate_prompt_tokens", "top_n_sigma", "repeat_last_n"], (-1,)),
-    "skip_special_tokens": (True,),
+    **dict.fromkeys(["truncate_prompt_tokens", "repeat_last_n"], (-1,)),
+    "top_n_sigma": (-1, 0),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
     "reasoning_format": ("auto", "deepseek", "parsed"),
 }
+
+# They tune the repetition penalty, and so do nothing without one.
+FOR_PENALTY = ("repeat_last_n", "penalize_nl", "penalize_newline")
+
+# Standing settings that clients also send with raw text, which has no template for them to change.
+FOR_CHATS = (
+    *("reasoning_effort", "reasoning", "think", "thinking", "enable_thinking"),
+    *("chat_template_kwargs", "parallel_tool_calls", "raw"),
+)
 
 SYNONYMS = {
     **dict.fromkeys(["max_output_tokens", "max_new_tokens", "n_predict"], "max_tokens"),
@@ -107,10 +121,12 @@ def _reasoning(value: Any) -> Fields | None:
             return {"enable_thinking": enabled}
         case str(effort):
             return {"reasoning_effort": effort}
+        case {"type": "disabled"} | {"enabled": False}:
+            return {"enable_thinking": False}
         case {"max_tokens": _} | {"budget_tokens": _}:
             return None
-        case {"type": "enabled" | "disabled" as switch}:
-            return {"enable_thinking": switch == "enabled"}
+        case {"type": "enabled"}:
+            return {"enable_thinking": True}
         case dict(asked):
             return {
                 "reasoning_effort": asked.get("effort"),
@@ -126,6 +142,10 @@ def _logit_bias(value: Any) -> Fields:
     return {"logit_bias": value}
 
 
+def _each(name: str, plain: Callable[[Any], Any], value: Any) -> Fields:
+    return {name: list(map(plain, value)) if isinstance(value, list) else value}
+
+
 def _without_nulls(value: Any) -> Any:
     is_object = isinstance(value, dict)
     return {key: it for key, it in value.items() if it is not None} if is_object else value
@@ -139,4 +159,6 @@ REWRITES: dict[str, Callable[[Any], Fields | None]] = {
     "text": _text,
     **dict.fromkeys(["reasoning", "think", "thinking"], _reasoning),
     "logit_bias": _logit_bias,
+    **{name: partial(_each, name, plain_message) for name in ("messages", "input")},
+    **{name: partial(_each, name, plain_tool) for name in ("tools", "functions")},
 }

@@ -6,7 +6,8 @@ from typing import Any
 
 from nibblelm.errors import NibbleError, OptionError
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+SYSTEM_ROLES = ("system", "developer")
+ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 SLOT = "\ue000"  # stands for a message's content; templates have no use for a private character
 
 Message = Mapping[str, Any]
@@ -74,7 +75,7 @@ class MessageFitter:
             chat: list[Message] = [{"role": role, "content": _as_parts(_TAG) if parts else _TAG}]
             if role != "user":
                 question = self.fit({"role": "user", "content": "?"})
-                chat.insert(role in ("system", "developer"), question)
+                chat.insert(role in SYSTEM_ROLES, question)
             # A template that expects a string prints a list as Python does, keys and all.
             text = self._try_render(chat)
             self._reads[role, parts] = _TAG in text and f"'text': '{_TAG}'" not in text
@@ -90,6 +91,15 @@ def with_end_tag(message: Message) -> Message:
     if message.get("tool_calls"):
         raise OptionError("continue_final_message cannot continue a message that calls tools.")
     return {**message, "content": f"{text_of(message['content'])}{_END_TAG} "}
+
+
+def check_no_json_begun(message: Message) -> None:
+    """A schema holds only the new text, which would start a second value inside the first."""
+    if text_of(message["content"]).lstrip().startswith(("{", "[")):
+        raise OptionError(
+            "continue_final_message cannot finish JSON under a schema, which holds the new text "
+            "alone. Leave out the message that was begun."
+        )
 
 
 def before_end_tag(rendered: str) -> str:

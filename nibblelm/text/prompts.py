@@ -9,13 +9,13 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from nibblelm.artifact.manifest import TextConfig, template_source
 from nibblelm.errors import NibbleError, OptionError, PromptTooLongError
 from nibblelm.host import native_section
 from nibblelm.options import is_whole
-from nibblelm.text.messages import ROLES
+from nibblelm.text.messages import ROLES, SYSTEM_ROLES
 from nibblelm.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 _USUAL_CHARACTERS_PER_TOKEN, _PIECE_CHARACTERS, _CUT_ALLOWANCE = 4, 2048, 8
 
 
-def is_chat(prompt: Prompt) -> bool:
+def is_chat(prompt: Prompt) -> TypeGuard[Sequence[Mapping[str, Any]]]:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
@@ -104,7 +104,7 @@ class PromptEncoder:
         self, messages: Sequence[Any], template_args: Mapping[str, Any] | None
     ) -> Iterator[list[int]]:
         """Stand-ins for a new chat with the same system prompt, and for this chat's next turn."""
-        system = takewhile(lambda message: message["role"] in ("system", "developer"), messages)
+        system = takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages)
         question, answer = ({"role": it, "content": "\u2026"} for it in ("user", "assistant"))
         for chat in ([*system, question], [*messages, answer, question]):
             with suppress(NibbleError):

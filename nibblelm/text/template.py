@@ -14,7 +14,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
 from nibblelm.artifact.manifest import TextConfig, template_source
-from nibblelm.errors import NibbleError, RefusedMessagesError
+from nibblelm.errors import DroppedMessageError, NibbleError, RefusedMessagesError
 from nibblelm.host import blaming
 from nibblelm.text.messages import (
     SLOT,
@@ -96,7 +96,7 @@ class ChatTemplate:
             check_size(text := self._seals.reveal(sealed))
             dropped = find_dropped(fitted, whole, partial(self._try_render, arguments=arguments))
         if dropped is not None:
-            raise NibbleError(
+            raise DroppedMessageError(
                 f"The chat template would drop message {dropped}, whose role is "
                 f"{messages[dropped]['role']!r}, so the model would never see it. Put its text "
                 "in another message, or use another template (--chat-template)."

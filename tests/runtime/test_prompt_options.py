@@ -77,6 +77,16 @@ def test_a_continued_message_cannot_end_its_turn(model):
     assert ids.count(*model.tokenize("<|im_end|>")) == 1
 
 
+def test_a_schema_holds_the_new_text_and_so_cannot_finish_json(model):
+    def continued(text):
+        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
+        return model.generate(chat, continue_final_message=True, json_schema={"const": [1]}).text
+
+    assert continued("Here:") == "[1]"
+    with pytest.raises(nibblelm.OptionError, match="cannot finish JSON"):
+        continued("[")
+
+
 def test_raw_text_has_no_message_to_continue(model):
     with pytest.raises(nibblelm.OptionError, match="needs messages"):
         model.generate("Hi", continue_final_message=True)

@@ -63,6 +63,8 @@ def with_schema(schema):
         ("response_format", with_schema({"type": "colour"})),
         ("response_format", with_schema({"const": "x" * 100_000})),
         ("tools", [{"type": "custom", "custom": {"name": "f"}}]),
+        ("tools", [{"type": "function", "function": {"name": "f", "params": {"properties": {}}}}]),
+        ("messages", [*HELLO, {"role": "tool", "content": [IMAGE]}]),
         ("tool_choice", "required"),
     ],
     ids=lambda value: str(value)[:40],

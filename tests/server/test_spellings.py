@@ -4,11 +4,15 @@ import json
 
 import pytest
 
+import nibblelm
 from benchmarks.server import CHAT
 from nibblelm.server.messages import with_speakers_in_text
 from nibblelm.server.options import thinking_arguments
 from nibblelm.server.parsing import parse
-from nibblelm.server.schemas import ChatRequest
+from nibblelm.server.planner import Planner
+from nibblelm.server.schemas import ChatRequest, TextRequest
+from nibblelm.server.settings import Settings
+from tests.tools.templates import TEMPLATES
 
 HELLO = {"role": "user", "content": "Hello"}
 SCHEMA = {"enum": ["Oslo", "Rome"]}
@@ -23,6 +27,11 @@ CALLED = [
     {"role": "tool", "tool_call_id": "1", "content": "Rain"},
 ]
 BEGUN = {"role": "assistant", "content": "Well,"}
+THOUGHT = {"type": "thinking", "thinking": "Hmm", "signature": "x"}
+
+
+def answered(result):
+    return {"messages": [*CALLED[:2], CALLED[2] | {"content": result}]}
 
 
 @pytest.fixture
@@ -82,6 +91,24 @@ def outcome(tiny_server):
             },
             {"messages": CALLED},
         ),
+        (FORCED | {"tools": [{"name": "f", "input_schema": FUNCTION["parameters"]}]}, FORCED),
+        (FORCED | {"tools": [{"function": {"name": "f"}, **FUNCTION}]}, FORCED),
+        (
+            FORCED
+            | {"tools": [FUNCTION | {"parameters": FUNCTION["parameters"] | {"enum": None}}]},
+            FORCED,
+        ),
+        (
+            {"messages": [HELLO, {"role": "assistant", "toolCalls": CALLED[1]["tool_calls"]}]},
+            {"messages": CALLED[:2]},
+        ),
+        (answered({"sky": "grå"}), answered('{"sky": "grå"}')),
+        (answered([{"type": "cat"}, 7]), answered('[{"type": "cat"}, 7]')),
+        (answered(["a", {"type": "json", "json": [7]}]), answered("a\n[7]")),
+        (
+            {"messages": [HELLO, BEGUN | {"content": [THOUGHT, "Well,"]}, HELLO]},
+            {"messages": [HELLO, BEGUN | {"reasoning_content": "Hmm"}, HELLO]},
+        ),
         (
             {"messages": [HELLO, BEGUN | {"prefix": True}], "add_generation_prompt": False},
             {"messages": [HELLO, BEGUN], "continue_final_message": True},
@@ -99,6 +126,8 @@ def test_a_spelling_means_what_the_plain_one_does(outcome, spelt, plain):
         {"store": True, "verbosity": "low", "reasoning_effort": "high", "stop": [""], "tools": []},
         {"chat_id": "1", "features": {"web_search": False}, "files": [], "keep_alive": "5m"},
         {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "repeat_last_n": 64, "grammar": ""},
+        {"echo": "false", "mirostat": "0", "raw": False, "penalize_nl": False, "top_n_sigma": 0},
+        {"response_format": {"type": "text", "schema": SCHEMA}, "main_gpu": 1},
         {"min_tokens": 0, "best_of": 1, "stop_token_ids": [2], "add_special_tokens": False},
         {"stream_options": {"continuous_usage_stats": True}, "add_generation_prompt": True},
         {"messages": [HELLO | {"tool_calls": None, "tool_call_id": None, "id": 7, "images": []}]},
@@ -135,6 +164,7 @@ def test_functions_are_answered_in_their_own_form(chat):
         ({"reasoning_effort": "none"}, {"enable_thinking": False}),
         ({"think": False}, {"enable_thinking": False}),
         ({"thinking": {"type": "enabled"}}, {"enable_thinking": True}),
+        ({"thinking": {"type": "disabled", "budget_tokens": 0}}, {"enable_thinking": False}),
         ({"reasoning": {"summary": "auto"}}, {}),
         ({"reasoning": {"effort": "low"}}, {"enable_thinking": True, "reasoning_effort": "low"}),
     ],
@@ -143,6 +173,24 @@ def test_functions_are_answered_in_their_own_form(chat):
 def test_reasoning_reaches_the_template(fields, arguments):
     request, _ = parse(json.dumps({"messages": [HELLO], **fields}).encode(), ChatRequest)
     assert thinking_arguments(request) == arguments
+
+
+def test_raw_text_ignores_what_only_a_template_would_read():
+    fields = {"prompt": "Hi", "think": False, "chat_template_kwargs": {"a": 1}, "raw": True}
+    assert parse(json.dumps(fields).encode(), TextRequest)[0] == TextRequest(prompt="Hi")
+
+
+@pytest.mark.parametrize("template", ["alternating", "mistral list"])
+def test_roles_are_put_in_an_order_that_the_template_takes(tiny_artifact, template):
+    model = nibblelm.load(tiny_artifact, threads=1, chat_template=TEMPLATES[template])
+    planner = Planner(model, Settings(system="Be brief"))
+    body = json.dumps({"messages": [HELLO, HELLO, BEGUN], "max_tokens": 8, "seed": 1}).encode()
+    (reply,) = planner.plan(body, ChatRequest).replies
+    list(reply.follow())
+    plain = [HELLO | {"content": "Be brief\n\nHello\n\nHello"}, BEGUN]
+    done = model.generate(plain, max_new_tokens=8, seed=1)
+    assert reply.completion.token_ids == done.token_ids
+    assert reply.completion.prompt_tokens == done.prompt_tokens
 
 
 def test_names_that_tell_speakers_apart_go_into_the_text():

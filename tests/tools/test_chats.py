@@ -132,9 +132,13 @@ def test_bad_options(options, problem):
         rig_of("plain").reply("", **options)
 
 
-@pytest.mark.parametrize(
-    "call", [3, {}, {"name": "f", "arguments": "["}, {"name": "f", "arguments": [1]}]
-)
+@pytest.mark.parametrize("name", ["xml", "plain"])
+def test_a_malformed_call_can_be_sent_back(name):
+    message = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{city: Oslo"}]}
+    assert "{city: Oslo" in rig_of(name).prompt([*HELLO, message])
+
+
+@pytest.mark.parametrize("call", [3, {}, {"name": "f", "arguments": [1]}])
 def test_a_bad_call_in_the_chat(call):
     with pytest.raises(NibbleError, match="call of message 1"):
         rig_of("plain").prompt([*HELLO, {"role": "assistant", "tool_calls": [call]}])

@@ -151,6 +151,8 @@ def test_only_a_strict_or_forced_function_needs_a_schema_that_can_be_enforced():
         '<tool_call>[{"name": "odd", "arguments": {"b": 1}}]</tool_call>', tools=[odd]
     )
     assert not rig.allows('<tool_call>[{"name": "even"}]</tool_call>', tools=[odd])
+    assert not rig.allows(written(rig, "Rome"), tools=[odd, WEATHER])
+    assert rig.allows(written(rig, "Oslo"), tools=[odd, WEATHER])
     for options in (
         {"tools": [odd | {"strict": True}]},
         {"tools": [odd], "tool_choice": "required"},
@@ -173,3 +175,25 @@ def test_a_pattern_beside_held_calls(own):
     rig, options = rig_of("hermes"), {"tools": [WEATHER], "parallel_tool_calls": False, **own}
     scripts = ["12", written(rig, "Oslo"), "Hi"]
     assert [rig.allows(it, **options) for it in scripts] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("branches", "values"),
+    [
+        ([{"type": "string"}, {"type": "integer"}], {"7": 7, "3 a": "3 a"}),
+        ([{"type": "string"}, {"type": "integer", "minimum": 5}], {"3 a": "3 a"}),
+        ([{"type": "string"}, {"type": "array", "maxItems": 0}], {"[]": [], "3": "3"}),
+        ([{"type": "string"}, {"type": "boolean"}], {"true": True, "3": "3"}),
+        ([{"enum": ["3"]}, {"type": "integer", "minimum": 5}], {"3": "3", "7": 7}),
+    ],
+)
+def test_unquoted_text_is_never_read_as_a_value_that_breaks_the_schema(branches, values):
+    rig, schema = rig_of("xml"), {"anyOf": branches}
+    options = {"tools": [tool("f", ["a"], a=schema)], "tool_choice": "required"}
+    read = {}
+    for text in (*values, "3", " 3", "7.5", "NaN", "[1]", "[]", "false", "{}"):
+        script = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>"
+        if rig.allows(script := script + "\n</tool_call>", **options):
+            read[text] = rig.reply(script + "</s>", **options)[1].tool_calls[0].arguments["a"]
+            jsonschema.validate(read[text], schema)
+    assert values.items() <= read.items()

@@ -32,7 +32,7 @@ VALUES = st.recursive(
     st.none() | st.booleans() | NUMBERS | TEXTS,
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["a", "b c", "x:y", "é-1"]), inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["a", "b c", "x:y", "é-1", "p,q"]), inner, max_size=3)
     ),
     max_leaves=5,
 )

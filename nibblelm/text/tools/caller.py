@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import OptionError
@@ -31,14 +31,13 @@ class ToolCaller:
             raise OptionError("tools need messages: a raw prompt has no place to show them.")
         if offer and options.choices is not None:
             raise OptionError("choices cannot go with tools: the reply would always be a label.")
-        chat: Sequence[Any] = prompt
         with native_section():
             from nibblelm.text.tools.tool_turn import ToolTemplate
 
             if (with_tools := offer is not None) not in self._templates:
                 parts = self._prompts, self._tokenizer, self._config
                 self._templates[with_tools] = ToolTemplate(*parts, with_tools)
-        return self._templates[with_tools].turn(chat, options, offer)
+        return self._templates[with_tools].turn(prompt, options, offer)
 
     def _has_calls_to_fit(self, prompt: Prompt, options: Options) -> bool:
         """Whoever hands `tools` to the template itself gets the chat as that renders it."""

@@ -1,7 +1,7 @@
 """The grammar that holds a reply to the calls that are on offer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from nibblelm.options import Options
 from nibblelm.text.constraints.grammar import lark_expression
@@ -20,12 +20,12 @@ def call_grammar(
     options: Options,
     hidden: Mapping[str, int],
     tags: Tags,
-    only_strict: bool,
+    free: Container[str],
 ) -> str:
-    """With `only_strict`, the other functions take any arguments. `hidden` is as for `Lark`."""
+    """The functions named in `free` take any arguments. `hidden` is as for `Lark`."""
     lark = Lark(hidden)
     functions = {
-        it.name: Schema.of_arguments({} if only_strict and not it.strict else closed(it.parameters))
+        it.name: Schema.of_arguments({} if it.name in free else closed(it.parameters))
         for it in offer.callable
     }
     calls = lark.either([call_format.grammar(lark, functions, offer.may_repeat)])
@@ -36,7 +36,8 @@ def call_grammar(
     if options.constraint:
         return lark.source(lark.either([*starts, lark.either([lark_expression(options)])]))
     # A thought is free to mention a marker, and reasoning models often do.
-    thought = lark.until(tags.closing, rf"/\s*/ {json.dumps(tags.opening)} {ANY_TEXT}")
-    text = lark.without_start(_NO_BARE_CALL if bare else ANY_TEXT, tags.opening)
+    thinking = rf"/\s*/ {json.dumps(tags.opening)} {ANY_TEXT}"
+    thought = lark.until(tags.closing, thinking)
+    text = lark.text_unless(thinking, _NO_BARE_CALL if bare else ANY_TEXT)
     after_text = (f"{lark.until(opening, text)} {calls}" for opening in call_format.openings)
     return lark.source(f"{thought}? {lark.either([text, *bare, *after_text])}")

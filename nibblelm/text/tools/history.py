@@ -5,19 +5,20 @@ import re
 import reprlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from itertools import groupby
 from operator import itemgetter
 
 from nibblelm.errors import NibbleError
-from nibblelm.text.messages import Marked, Message, text_of
+from nibblelm.text.messages import SYSTEM_ROLES, Marked, Message, text_of
+from nibblelm.text.roles import alternating, without_system
 from nibblelm.text.tools.calls import ToolCall, assistant_message
 from nibblelm.text.tools.dialect import Dialect, Listing
 from nibblelm.text.tools.formats import GENERIC
 from nibblelm.text.tools.formats.format import WritableFormat
 from nibblelm.text.tools.offer import Function
 
-_SYSTEM_ROLES = ("system", "developer")
 # Small models hang on these words: with others, they call a function for "Hello", or call the same
 # one again when they get its result.
 _INSTRUCTIONS = (
@@ -38,12 +39,10 @@ def fitted_chat(chat: Sequence[Message], tools: list[Function], dialect: Dialect
         assert isinstance(dialect.format, WritableFormat)
         messages = [_with_calls_as_text(message, dialect.format) for message in messages]
         if not dialect.keeps_results:
-            messages = _alternating(list(_results_as_text(messages)))
+            messages = alternating(list(_results_as_text(messages)))
     if tools and dialect.listing is not Listing.VARIABLE:
         messages = _with_tools(messages, tools, is_generic)
-    if not dialect.keeps_system and messages[0]["role"] in _SYSTEM_ROLES:
-        messages[:2] = _alternating([{**messages[0], "role": "user"}, *messages[1:2]])
-    return messages
+    return messages if dialect.keeps_system else without_system(messages)
 
 
 def _with_plain_calls(chat: Sequence[Message], dialect: Dialect) -> list[Message]:
@@ -92,8 +91,7 @@ def _call(given: object, number: int, place: int, dialect: Dialect) -> ToolCall:
     try:
         match fields.get("function", fields):
             case {"name": str(name), **rest}:
-                written = rest.get("arguments") or {}
-                arguments = json.loads(written if isinstance(written, str) else json.dumps(written))
+                arguments = _parsed(rest.get("arguments") or {})
                 if isinstance(arguments, dict):
                     call_id = _fitted_id(fields.get("id") or f"call_{number}_{place}", dialect)
                     return ToolCall(name, arguments, call_id)
@@ -103,6 +101,16 @@ def _call(given: object, number: int, place: int, dialect: Dialect) -> ToolCall:
         f"Each tool call of message {number} needs a function's name, and arguments that are a "
         f"JSON object, unlike {reprlib.repr(given)}."
     )
+
+
+def _parsed(arguments: object) -> object:
+    """Agents send a malformed call back, with an error as its result. Templates need an object."""
+    if not isinstance(arguments, str):
+        return json.loads(json.dumps(arguments))
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(arguments), dict):
+            return parsed
+    return {"arguments": arguments}
 
 
 def _fitted_id(given: object, dialect: Dialect) -> str:
@@ -153,18 +161,8 @@ def _is_result(message: Message) -> bool:
     return bool(message["role"] == "tool")
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
-    """Many templates refuse two messages in a row from one speaker."""
-    merged: list[Message] = []
-    for _, group in groupby(messages, key=lambda message: message["role"]):
-        run = list(group)
-        content = Marked.joined("\n\n", [text_of(message["content"]) for message in run])
-        merged.append({**run[-1], "content": content})
-    return merged
-
-
 def _with_tools(messages: list[Message], tools: list[Function], is_generic: bool) -> list[Message]:
-    has_system = messages[0]["role"] in _SYSTEM_ROLES
+    has_system = messages[0]["role"] in SYSTEM_ROLES
     system = messages[0] if has_system else {"role": "system", "content": ""}
     text = text_of(system["content"])
     functions = json.dumps([it.as_tool()["function"] for it in tools], ensure_ascii=False)

@@ -53,10 +53,10 @@ class Lark:
         is_hidden = marker in self._hidden
         return self.either([spelt, f"{text} {self.text(marker)}"]) if is_hidden else spelt
 
-    def without_start(self, text: str, start: str) -> str:
-        """The text, unless it has this start after any whitespace."""
+    def text_unless(self, excluded: str, text: str = ANY_TEXT) -> str:
+        """The text, unless all of it matches `excluded`."""
         name = f"TEXT_{len(self._rules)}"
-        self._rules.append(rf"{name}: {text} & ~(/\s*/ {_quoted(start)} {ANY_TEXT})")
+        self._rules.append(f"{name}: {text} & ~({excluded})")
         return name
 
     def json(self, schema: Schema) -> str:

@@ -1,6 +1,7 @@
 """A turn in which the model may call tools."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -8,13 +9,15 @@ from nibblelm.artifact.manifest import TextConfig
 from nibblelm.errors import OptionError
 from nibblelm.host import native_section
 from nibblelm.options import CONSTRAINTS, Options
+from nibblelm.text.constraints.schema.budget import Budget
+from nibblelm.text.constraints.schema.narrowing import prepared_schema
 from nibblelm.text.messages import Message
 from nibblelm.text.prompts import PromptEncoder, check_messages
 from nibblelm.text.reasoning import Tags, reasoning_tags
 from nibblelm.text.tokenizer import Tokenizer, reply_bytes
 from nibblelm.text.tools.dialect import Dialect, Listing, dialect_of
 from nibblelm.text.tools.history import fitted_chat
-from nibblelm.text.tools.offer import Offer
+from nibblelm.text.tools.offer import Function, Offer
 from nibblelm.text.tools.parameters import Schema
 from nibblelm.text.tools.reader import CallReader
 from nibblelm.text.tools.turn import Turn
@@ -81,13 +84,13 @@ class ToolTurn(Turn):
             return super().constraint(compile_options)
         if self.options.ignore_eos:
             raise OptionError("ignore_eos cannot go with these tools, whose calls end a reply.")
-        try:
-            return compile_options(self._held(only_strict=False))
-        except OptionError:
-            if self.offer.is_forced:
-                raise
+        lenient = (
+            [] if self.offer.is_forced else [it for it in self.offer.callable if not it.strict]
+        )
+        with suppress(OptionError):
+            return compile_options(self._held(free=_out_of_reach(lenient)))
         super().constraint(compile_options)  # which may be the one at fault
-        return compile_options(self._held(only_strict=True))
+        return compile_options(self._held(free={it.name for it in lenient}))
 
     @property
     def _needs_grammar(self) -> bool:
@@ -97,14 +100,25 @@ class ToolTurn(Turn):
         # A pattern can describe calls as well as text, and a schema cannot.
         return own == "json_schema" if own else self.dialect.listing is Listing.INSTRUCTIONS
 
-    def _held(self, only_strict: bool) -> Options:
+    def _held(self, free: set[str]) -> Options:
         with native_section():
             from nibblelm.text.tools.grammar import call_grammar  # which loads llguidance
 
         parts = self.dialect.format, self.offer, self.options, self.hidden_markers, self.tags
         try:
-            grammar = call_grammar(*parts, only_strict)
+            grammar = call_grammar(*parts, free)
         except (TypeError, ValueError, RecursionError) as error:
             raise OptionError(f"tools cannot be used: {error}") from None
         fields: dict[str, Any] = vars(self.options) | dict.fromkeys(CONSTRAINTS)
         return _HeldToCalls(**{**fields, "grammar": grammar})
+
+
+def _out_of_reach(functions: list[Function]) -> set[str]:
+    """The names of those whose schemas cannot be rewritten for llguidance."""
+    names, budget = set(), Budget()
+    for function in functions:
+        try:
+            prepared_schema(Schema.of_arguments(function.parameters).root, budget)
+        except (TypeError, ValueError, RecursionError):
+            names.add(function.name)
+    return names

@@ -49,7 +49,8 @@ class GemmaCalls(Format):
             cursor.expect(":")
             return key
         value = rf"""\s*(?:{quote}|[\[{{"']|{_WORD})"""
-        return cursor.expect(rf"(?:{quote})?([^,{{}}]*?)(?:{quote})?:(?={value})")[1]
+        name = r"[^,{}]*?|[^:{}]*?"  # with both marks, it would be a value that lacks its quotes
+        return cursor.expect(rf"(?:{quote})?({name})(?:{quote})?:(?={value})")[1]
 
     def call_grammar(self, lark: Lark, name: str, arguments: Schema) -> str:
         return f"{lark.text('call:' + name)} {self._alternative_grammar(lark, arguments)}"

@@ -17,6 +17,15 @@ if TYPE_CHECKING:
     from nibblelm.text.tools.lark import Lark
 
 _KEY, _END = r"<parameter=([^>\n]*)>", "</parameter>"
+# Text that is read as a value of another type, with the schemas that any such value obeys.
+_LOOKALIKES = [
+    ("number", r"-?[0-9]+", [{"type": "number"}, {"type": "integer"}]),
+    ("number", r"-?[0-9]+[.eE][0-9.eE+-]*", [{"type": "number"}]),
+    ("number", "-?Infinity|NaN", []),
+    ("boolean", "[tT]rue|[fF]alse", [{"type": "boolean"}]),
+    ("array", r"\[(?s:.*)", []),
+    ("object", r"\{(?s:.*)", []),
+]
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class XmlCalls(Format):
 def _member_grammar(lark: Lark, member: Property) -> str:
     def value(schema: Schema) -> str:
         if schema.is_text:
-            return lark.until(_END)
+            return _text_grammar(lark, member.schema)
         written = lark.literal(schema) if schema.word is None else lark.text(schema.word)
         return rf'{written} "\n{_END}"'
 
@@ -52,7 +61,22 @@ def _member_grammar(lark: Lark, member: Property) -> str:
     return rf'"\n<parameter={member.name}>\n" {values}'
 
 
+def _text_grammar(lark: Lark, schema: Schema) -> str:
+    """Free text, unless it would be read as a value that might break the schema."""
+    types, branches = schema.types(), [it.rules for it in schema.alternatives()]
+    others = "|".join(
+        pattern
+        for name, pattern, obeyed in _LOOKALIKES
+        if name in types and not any(it in branches for it in obeyed)
+    )
+    if not others:
+        return lark.until(_END)
+    return lark.until(_END, lark.text_unless(rf"/\s*({others})\s*(<\/parameter>(?s:.*))?/"))
+
+
 def _typed(text: str, schema: Schema) -> Any:
+    if any(text == it.word for it in schema.alternatives()):
+        return text
     with suppress(ValueError):
         cursor = Cursor(text)
         value, types = cursor.literal(), schema.types()
