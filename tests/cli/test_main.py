@@ -63,7 +63,7 @@ def test_a_command_does_not_wait_for_the_others(cli_process):
 def test_the_examples_in_help_parse(cli, command):
     module = import_module(f"nibblelm.cli.{command}")
     assert module.EXAMPLES in cli(command, "--help").out
-    for example in module.EXAMPLES.splitlines():
+    for example in module.EXAMPLES.replace("\\\n", "").splitlines():
         _, *argv = shlex.split(example[example.index("nibblelm ") :].partition(" | ")[0])
         assert build_parser().parse_args(argv).run is module.run
 

@@ -14,6 +14,7 @@ from nibblelm.runtime.engine.prefix_cache import CacheScope
 from nibblelm.runtime.engine.requests import Generation
 from nibblelm.runtime.engine.sampler import Sampler
 from nibblelm.runtime.engine.speculation import Speculator
+from nibblelm.runtime.model import responder_of
 from tests.runtime.fakes import VOCAB, FakeProgram, logits_after
 from tests.runtime.test_engine import finish, generation, interrupted, solo
 from tests.tiny import make_hf_model
@@ -318,7 +319,7 @@ def test_completions_are_identical(tiny_artifact, tiny_float_artifact, way, kv_c
     plain = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache, speculate=False)
     model = nibblelm.load(tiny_artifact, threads=1, kv_cache=kv_cache, **guess)
     if way == "draft":  # it is larger than its model, and would never be asked
-        model._speculator.drafter.cost = 0.01
+        responder_of(model).engine.parts.speculator.drafter.cost = 0.01
     ending = plain.generate("Once", seed=1, max_new_tokens=70, **FEW_TOKENS).text[30:34]
     for options in (
         {"temperature": 0},

@@ -53,7 +53,8 @@ def test_drafts_that_are_accepted_in_part_change_nothing(artifact_of, family):
     path, options = artifact_of(family), SAMPLED | {"max_new_tokens": 150, "temperature": 0.3}
     plain = nibblelm.load(path, threads=1, speculate=False).generate(IDS[:250], **options)
     model = nibblelm.load(path, threads=1, draft=path)
-    model._speculator.drafter.cost = 0.01  # or a draft model of its own size would never be asked
+    drafter = responder_of(model).engine.parts.speculator.drafter
+    drafter.cost = 0.01  # or a draft model of its own size would never be asked
     assert model.generate(IDS[:250], **options).logprobs == plain.logprobs
     assert 0 < model.drafts.accepted < model.drafts.drafted
 

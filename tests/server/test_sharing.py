@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import numpy as np
-import openai
 import pytest
 
 import nibblelm
@@ -183,8 +182,11 @@ def test_the_real_model(smol_artifact, connect):
         assert answer.choices[0].finish_reason == "stop"
         again = client.chat.completions.create(model="any", messages=asked, max_tokens=1)
         assert again.usage.prompt_tokens_details.cached_tokens == 32
-        with pytest.raises(openai.BadRequestError, match="does not read tools"):
-            streamed(client, "bees", tools=[{"type": "function", "function": {"name": "f"}}])
+        tool = {"type": "function", "function": {"name": "f"}}  # its template has no tools
+        called = client.chat.completions.create(
+            model="any", messages=asked, tools=[tool], tool_choice=tool
+        )
+        assert [it.function.name for it in called.choices[0].message.tool_calls] == ["f"]
 
 
 @pytest.mark.slow
