@@ -14,7 +14,10 @@ _MESSAGE_SYNONYMS = {
     "functionCall": "function_call",
 }
 _TOOL_SYNONYMS = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's, MCP's
-_PART_TYPE = re.compile("text|json|image|audio|video|file|document")
+_RESULT_SCHEMA = re.compile("output|response|result|return")
+# Where a part has what it says. Those that are not text are refused later, and never spelt as JSON.
+_PAYLOADS = {"text", "json", "image_url", "input_audio", "file", "file_id", "source", "base64"}
+_PART_TYPE = re.compile("((in|out)put_)?(text|json|image|image_url|audio|video|file|document)")
 
 
 def plain_message(message: Any) -> Any:
@@ -24,8 +27,6 @@ def plain_message(message: Any) -> Any:
     match message:
         case {"role": "tool" | "function", "content": result}:
             return message | {"content": _plain_result(result)}
-        case {"type": "function_call_output", "output": result}:
-            return message | {"output": _plain_result(result)}
         case {"role": "assistant", "content": list(parts)}:
             thoughts = list(map(_thought, parts))
             said = [part for part, it in zip(parts, thoughts, strict=True) if it is None]
@@ -34,50 +35,68 @@ def plain_message(message: Any) -> Any:
     return message
 
 
+def plain_item(item: Any) -> Any:
+    """One of the Responses API's input."""
+    match item:
+        case {"type": "function_call_output", "output": result}:
+            return item | {"output": _plain_result(result)}
+    return item
+
+
 def plain_tool(tool: Any) -> Any:
     """The chat API puts a function's fields under `function`, and others beside `type`."""
     if not isinstance(tool, dict):
         return tool
-    inner = tool["function"] if isinstance(tool.get("function"), dict) else {}
-    given = {name: it for fields in (tool, inner) for name, it in fields.items() if it is not None}
-    flat = _renamed(given, _TOOL_SYNONYMS)
-    if "parameters" not in flat:
-        for name, value in flat.items():
-            if isinstance(value, dict) and "properties" in value:
+    function = dict(tool)
+    if isinstance(inner := function.pop("function", None), dict):
+        function |= {name: it for name, it in inner.items() if it is not None and name != "type"}
+    function = _renamed(function, _TOOL_SYNONYMS)
+    if function.get("parameters") is None:
+        for name, value in function.items():
+            is_schema = isinstance(value, dict) and "properties" in (name, *value)
+            if is_schema and not _RESULT_SCHEMA.match(name):
                 raise ApiError(f"tools takes a schema as 'parameters', not {name[:80]!r}.", "tools")
-    return flat
+    return function
 
 
 def _renamed(fields: Json, synonyms: dict[str, str]) -> Json:
-    return {synonyms[name]: fields[name] for name in fields.keys() & synonyms.keys()} | fields
+    spelt = {meant: fields[name] for name, meant in synonyms.items() if name in fields}
+    return fields | {name: value for name, value in spelt.items() if fields.get(name) is None}
 
 
 def _plain_result(result: Any) -> Any:
     """LangChain sends on whatever a function has returned."""
     if isinstance(result, str | None):
         return result
-    if not (isinstance(result, list) and any(map(_is_part, result))):
-        return json.dumps(result, ensure_ascii=False)
-    return [
-        json.dumps(part["json"], ensure_ascii=False) if _is_json_part(part) else part
-        for part in result
-    ]
+    if isinstance(result, list) and result and all(map(_is_part, result)):
+        return [_as_json(it["json"]) if _is_json_part(it) else it for it in result]
+    return _as_json(result)
 
 
 def _is_part(item: Any) -> bool:
-    if not isinstance(item, dict):
-        return isinstance(item, str)
-    return bool(_PART_TYPE.search(str(item.get("type")))) or item.keys() == {"text"}
+    match item:
+        case {"type": str(kind)}:
+            return bool(_PART_TYPE.fullmatch(kind) and item.keys() & _PAYLOADS)
+    return isinstance(item, str)
 
 
 def _is_json_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "json" and "json" in part
+    return isinstance(part, dict) and part["type"] == "json" and "json" in part
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _thought(part: Any) -> str | None:
-    """None for a part that is no thought."""
+    """None for a part that is no thought, or one in a form that is not known."""
     match part:
-        case {"type": "thinking" | "reasoning" | "redacted_thinking" as kind}:
-            text = part.get(kind, part.get("text"))
-            return text if isinstance(text, str) else ""
+        case {"type": "redacted_thinking"}:
+            return ""
+        case {"type": "thinking" | "reasoning" as kind}:
+            match part.get(kind) or part.get("text") or part.get("content") or "":
+                case str(text):
+                    return text
+                case list(pieces) if all(isinstance(it, dict) and "text" in it for it in pieces):
+                    return "\n".join(it["text"] for it in pieces)
     return None

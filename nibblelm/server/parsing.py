@@ -83,7 +83,7 @@ def _is_idle(name: str, given: Fields, kind: type[Request]) -> bool:
             return False
         case "add_special_tokens":  # vLLM's defaults, which are what the tokenizer does here
             return bool(value) == (kind is TextRequest)
-    neutral = NEUTRAL.get(name, ())
+    neutral = NEUTRAL.get(name, ())  # which some clients quote, as "0" or "false"
     return name in WITHOUT_EFFECT or value in (
         None,
         "",

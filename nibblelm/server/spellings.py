@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from nibblelm.server.inner_spellings import plain_message, plain_tool
+from nibblelm.server.inner_spellings import plain_item, plain_message, plain_tool
 from nibblelm.server.limits import check_json_values
 
 Fields = dict[str, Any]
@@ -159,6 +159,7 @@ REWRITES: dict[str, Callable[[Any], Fields | None]] = {
     "text": _text,
     **dict.fromkeys(["reasoning", "think", "thinking"], _reasoning),
     "logit_bias": _logit_bias,
-    **{name: partial(_each, name, plain_message) for name in ("messages", "input")},
+    "messages": partial(_each, "messages", plain_message),
+    "input": partial(_each, "input", plain_item),
     **{name: partial(_each, name, plain_tool) for name in ("tools", "functions")},
 }

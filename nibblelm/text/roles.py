@@ -18,13 +18,11 @@ def plainer_chats(chat: Sequence[Message]) -> Iterator[list[Message]]:
 
 
 def alternating(chat: Sequence[Message]) -> list[Message]:
-    """One speaker's messages in a row become one. Results stay apart, each with its call's id."""
+    """One speaker's messages in a row become one. Calls and results stay as they are."""
     merged: list[Message] = []
     for message in chat:
-        last = merged[-1] if merged else {}
-        if last.get("role") == message["role"] != "tool" and "tool_calls" not in last:
-            content = Marked.joined("\n\n", [text_of(it["content"]) for it in (last, message)])
-            merged[-1] = {**last, **message, "content": content}
+        if merged and _speaker(message) and _speaker(message) == _speaker(merged[-1]):
+            merged[-1] = _joined(merged[-1], message)
         else:
             merged.append(message)
     return merged
@@ -44,8 +42,25 @@ def _in_strict_order(chat: Sequence[Message]) -> list[Message]:
     turns: list[Message] = []
     for message in chat[len(system) :]:
         role = "user" if message["role"] in SYSTEM_ROLES else message["role"]
-        last = turns[-1]["role"] if turns else None
-        if (last, role) in ((None, "assistant"), ("tool", "user")):
-            turns.append({"role": "assistant" if last else "user", "content": _PAUSE})
+        # Some templates drop any text beside a call, so a call cannot join the reply before it.
+        follows_reply = turns and "tool_calls" in message and _speaker(turns[-1]) == "assistant"
+        if follows_reply or (role == "assistant" and not turns):
+            turns.append({"role": "user", "content": _PAUSE})
+        elif role == "user" and turns and turns[-1]["role"] == "tool":
+            turns.append({"role": "assistant", "content": _PAUSE})
         turns.append({**message, "role": role})
     return alternating([*system, *turns])
+
+
+def _speaker(message: Message) -> str | None:
+    """None for a call or a result."""
+    return None if "tool_calls" in message or message["role"] == "tool" else message["role"]
+
+
+def _joined(first: Message, second: Message) -> Message:
+    texts = {
+        key: Marked.joined("\n\n", [text_of(it.get(key) or "") for it in (first, second)])
+        for key in ("content", "reasoning_content")
+        if key in first
+    }
+    return {**first, **second, **texts}

@@ -82,9 +82,9 @@ def test_a_schema_holds_the_new_text_and_so_cannot_finish_json(model):
         chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": text}]
         return model.generate(chat, continue_final_message=True, json_schema={"const": [1]}).text
 
-    assert continued("Here:") == "[1]"
+    assert continued("[Answer]") == "[1]"
     with pytest.raises(nibblelm.OptionError, match="cannot finish JSON"):
-        continued("[")
+        continued('Sure: {"a":')
 
 
 def test_raw_text_has_no_message_to_continue(model):

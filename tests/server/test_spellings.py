@@ -27,7 +27,6 @@ CALLED = [
     {"role": "tool", "tool_call_id": "1", "content": "Rain"},
 ]
 BEGUN = {"role": "assistant", "content": "Well,"}
-THOUGHT = {"type": "thinking", "thinking": "Hmm", "signature": "x"}
 
 
 def answered(result):
@@ -103,12 +102,13 @@ def outcome(tiny_server):
             {"messages": CALLED[:2]},
         ),
         (answered({"sky": "grå"}), answered('{"sky": "grå"}')),
-        (answered([{"type": "cat"}, 7]), answered('[{"type": "cat"}, 7]')),
-        (answered(["a", {"type": "json", "json": [7]}]), answered("a\n[7]")),
+        (answered(["a", 7]), answered('["a", 7]')),
+        (answered([{"type": "file", "size": 7}]), answered('[{"type": "file", "size": 7}]')),
         (
-            {"messages": [HELLO, BEGUN | {"content": [THOUGHT, "Well,"]}, HELLO]},
-            {"messages": [HELLO, BEGUN | {"reasoning_content": "Hmm"}, HELLO]},
+            FORCED | {"tools": [{"function": {"name": "f", "outputSchema": {"properties": {}}}}]},
+            FORCED | {"tools": [{"name": "f"}]},
         ),
+        (answered(["a", {"type": "json", "json": [7]}]), answered("a\n[7]")),
         (
             {"messages": [HELLO, BEGUN | {"prefix": True}], "add_generation_prompt": False},
             {"messages": [HELLO, BEGUN], "continue_final_message": True},
@@ -173,6 +173,13 @@ def test_functions_are_answered_in_their_own_form(chat):
 def test_reasoning_reaches_the_template(fields, arguments):
     request, _ = parse(json.dumps({"messages": [HELLO], **fields}).encode(), ChatRequest)
     assert thinking_arguments(request) == arguments
+
+
+@pytest.mark.parametrize("thought", ["Hmm", [{"type": "text", "text": "Hmm"}]], ids=str)
+def test_a_thinking_part_is_the_messages_reasoning(thought):
+    message = BEGUN | {"content": [{"type": "thinking", "thinking": thought}, "Well,"]}
+    (read,) = parse(json.dumps({"messages": [message]}).encode(), ChatRequest)[0].messages
+    assert (read.reasoning_content, read.content) == ("Hmm", ["Well,"])
 
 
 def test_raw_text_ignores_what_only_a_template_would_read():

@@ -34,3 +34,10 @@ def test_the_system_role_is_given_up_last():
     strict, plainest = plainer_chats(chat)
     assert [it["content"].split() for it in strict] == [["<0>", "<1>"], ["<2>", "<3>"]]
     assert [it["role"] for it in strict + plainest] == ["system", "user", "user"]
+
+
+def test_a_reply_keeps_its_thoughts_and_stays_apart_from_a_call():
+    chat = chat_of([["user", "assistant", "assistant", "call", "tool"]])
+    chat[1:3] = [it | {"reasoning_content": it["content"]} for it in chat[1:3]]
+    ((_, reply, _, call, _),) = plainer_chats(chat)
+    assert (reply["reasoning_content"], call) == ("<1>\n\n<2>", chat[3])

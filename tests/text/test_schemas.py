@@ -142,7 +142,13 @@ SHAPES = [record(radius=INTEGER), record(side=INTEGER)]
         (INTEGER | {"maximum": 2**64}, [2**62], [2**64 + 1]),
         (INTEGER | {"minimum": 2**53 + 1}, [2**53 + 9], [2**53]),
         (INTEGER | {"exclusiveMaximum": 2**54}, [2**53], [2**54]),
-        ({"enum": [1, [2**53 + 1]]}, [1], [[2**53]]),
+        ({"enum": [1, [2**53 + 1], 2**63]}, [1], [[2**53], 9223372036854776000]),
+        (INTEGER | {"minimum": 10**18, "maximum": 10**18}, [10**18], [10**18 + 1]),
+        (
+            {"allOf": [record(a={"const": "\x01"}), {"propertyNames": {"pattern": "^[a-z]$"}}]},
+            [{"a": "\x01", "b": 1}],
+            [{"a": "\x01", "B": 1}],
+        ),
         (STRING | {"pattern": r'^(\s|[^"])$'}, [" ", "a"], ['"']),
         (
             {"patternProperties": {'^[^"]$': {}}, "additionalProperties": False},

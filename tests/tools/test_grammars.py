@@ -181,9 +181,9 @@ def test_a_pattern_beside_held_calls(own):
     ("branches", "values"),
     [
         ([{"type": "string"}, {"type": "integer"}], {"7": 7, "3 a": "3 a"}),
-        ([{"type": "string"}, {"type": "integer", "minimum": 5}], {"3 a": "3 a"}),
+        ([{"type": "string"}, {"type": "integer", "minimum": 5}], {"7": 7, "1.0.2": "1.0.2"}),
         ([{"type": "string"}, {"type": "array", "maxItems": 0}], {"[]": [], "3": "3"}),
-        ([{"type": "string"}, {"type": "boolean"}], {"true": True, "3": "3"}),
+        ([{"type": "string"}, {"const": True}], {"true": True, "false": "false"}),
         ([{"enum": ["3"]}, {"type": "integer", "minimum": 5}], {"3": "3", "7": 7}),
     ],
 )

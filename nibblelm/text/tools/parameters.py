@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import ge, gt, le, lt
 from typing import Any, NamedTuple
 
 _DEFINITIONS = ("$defs", "definitions")
@@ -18,6 +20,7 @@ _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties"}
 _PLAIN_KEY = re.compile(r"[\w$.-]+")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _COMPOSITION = re.compile(r'"(allOf|oneOf|not|if)": ')
+_BOUNDS = {"minimum": ge, "maximum": le, "exclusiveMinimum": gt, "exclusiveMaximum": lt}
 _MAX_REFERENCES = 16  # in a row
 
 
@@ -122,6 +125,22 @@ class Schema:
             values = _listed(part.get("enum", [])) + ([part["const"]] if "const" in part else [])
             names += [*_listed(part.get("type", [])), *map(type_of, values)]
         return {"number" if it == "integer" else it for it in names if isinstance(it, str)}
+
+    def surely_allows(self, value: float) -> bool:
+        """Whether a number or a boolean obeys it. Any keyword but the plainest gives False."""
+
+        def obeys(keyword: str, given: Any) -> bool:
+            if keyword == "type":
+                names = ("number", "integer") if type(value) is int else (type_of(value),)
+                return any(name in _listed(given) for name in names)
+            if keyword in ("const", "enum"):
+                listed = _listed(given) if keyword == "enum" else [given]
+                return any(it == value and type_of(it) == type_of(value) for it in listed)
+            return (
+                keyword in _BOUNDS and type_of(given) == "number" and _BOUNDS[keyword](value, given)
+            )
+
+        return abs(value) < math.inf and all(obeys(*rule) for rule in self.rules.items())
 
     def _split(self) -> list[Any]:
         match self.rules:

@@ -84,9 +84,9 @@ class ToolTurn(Turn):
             return super().constraint(compile_options)
         if self.options.ignore_eos:
             raise OptionError("ignore_eos cannot go with these tools, whose calls end a reply.")
-        lenient = (
-            [] if self.offer.is_forced else [it for it in self.offer.callable if not it.strict]
-        )
+        if self.offer.is_forced:
+            return compile_options(self._held(free=set()))
+        lenient = [function for function in self.offer.callable if not function.strict]
         with suppress(OptionError):
             return compile_options(self._held(free=_out_of_reach(lenient)))
         super().constraint(compile_options)  # which may be the one at fault

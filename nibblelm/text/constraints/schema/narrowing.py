@@ -32,10 +32,12 @@ _PATTERNED_DICT = {"type", "patternProperties", "minProperties", "maxProperties"
 # With `\u` escapes, llguidance takes "\u0061" for another key than "a", and allows it any value.
 # Without them, it drops a control character from a fixed text. So they are on only where needed.
 _PLAIN_ESCAPES = {"json_allowed_escapes": 'nrbtf"\\'}
-_MAY_NAME_CONTROLS = re.compile(r"\\(?:u00|\\x)(?:[01]|7[fF])|\\\\(?:[xu]\{|[Uav0])")
+_MAY_NAME_CONTROLS = re.compile(  # in a schema as JSON, where a pattern's backslashes are doubled
+    r"\\(?:u00|\\x)(?:[01]|7[fF])"  # \u001b or \x1b
+    r"|\\\\(?:[xu]\{|[Uav0])"  # \x{1b}, \U0000001b, \a, \v or \0
+)
 # Where they are on, keys get a pattern, under which each character has only its usual spelling.
 _PLAIN_KEYS = {"patternProperties": {f"^{ANY}*$": True}, "additionalProperties": False}
-_KEY_RULES = {"properties", "patternProperties", "propertyNames"}
 _PART_CHARACTERS = 20
 _MAX_OPEN_REFERENCES = 30  # a longer chain waits its turn, since Python's stack is short
 
@@ -46,16 +48,18 @@ def prepared_schema(given: dict[str, Any], budget: Budget) -> dict[str, Any]:
     Raises ValueError, with the keyword and its place, if there is none.
     """
     schema = checked_schema(given)
-    narrowed, escapes = _Narrower(schema, budget, has_escapes=False).whole(), _PLAIN_ESCAPES
-    if _MAY_NAME_CONTROLS.search(json.dumps(narrowed)):  # as JSON, or in a pattern
-        narrowed, escapes = _Narrower(schema, budget, has_escapes=True).whole(), {}
+    narrowed = _Narrower(schema, budget, has_plain_keys=False).whole()
+    has_escapes = _MAY_NAME_CONTROLS.search(written := json.dumps(narrowed))
+    if has_escapes and "patternProperties" not in written:  # two key patterns may not overlap
+        narrowed = _Narrower(schema, budget, has_plain_keys=True).whole()
+    escapes = {} if has_escapes else _PLAIN_ESCAPES
     return narrowed | {"x-guidance": {**escapes, **schema.get("x-guidance", {})}}
 
 
 class _Narrower:
-    def __init__(self, root: dict[str, Any], budget: Budget, has_escapes: bool) -> None:
+    def __init__(self, root: dict[str, Any], budget: Budget, has_plain_keys: bool) -> None:
         self._root, self._document = root, Document(root, budget)
-        self._has_escapes = has_escapes
+        self._has_plain_keys = has_plain_keys
         self._names: dict[tuple[int, Tags], str] = {}
         self._definitions: dict[str, Schema] = {}
         self._failures: dict[str, OutOfReachError] = {}
@@ -99,7 +103,7 @@ class _Narrower:
                 self._document.spend(len(str(value)))
                 yield key, exact_values(value) if key == "enum" else exact_values([value])[0]
             elif key in BOUNDS:
-                yield key, exact_bound(value, is_lower=key.endswith("inimum"))
+                yield key, exact_bound(key, value)
             elif key == "$ref":
                 yield key, self._reference(schema, tags)
             elif key == "allOf":
@@ -128,7 +132,7 @@ class _Narrower:
             document.spend(len(schema["pattern"]))
             yield from ({"pattern": it} for it in plain_patterns(schema["pattern"]))
         is_open = schema.get("additionalProperties") is not False
-        if self._has_escapes and is_open and schema.keys() & _KEY_RULES == {"properties"}:
+        if self._has_plain_keys and is_open and "properties" in schema:
             yield _PLAIN_KEYS
         if "propertyNames" in schema:
             yield key_rule(document, schema)

@@ -17,15 +17,7 @@ if TYPE_CHECKING:
     from nibblelm.text.tools.lark import Lark
 
 _KEY, _END = r"<parameter=([^>\n]*)>", "</parameter>"
-# Text that is read as a value of another type, with the schemas that any such value obeys.
-_LOOKALIKES = [
-    ("number", r"-?[0-9]+", [{"type": "number"}, {"type": "integer"}]),
-    ("number", r"-?[0-9]+[.eE][0-9.eE+-]*", [{"type": "number"}]),
-    ("number", "-?Infinity|NaN", []),
-    ("boolean", "[tT]rue|[fF]alse", [{"type": "boolean"}]),
-    ("array", r"\[(?s:.*)", []),
-    ("object", r"\{(?s:.*)", []),
-]
+_BRACKETS = {"array": r"\[", "object": r"\{"}
 
 
 @dataclass(frozen=True)
@@ -62,27 +54,26 @@ def _member_grammar(lark: Lark, member: Property) -> str:
 
 
 def _text_grammar(lark: Lark, schema: Schema) -> str:
-    """Free text, unless it would be read as a value that might break the schema."""
-    types, branches = schema.types(), [it.rules for it in schema.alternatives()]
-    others = "|".join(
-        pattern
-        for name, pattern, obeyed in _LOOKALIKES
-        if name in types and not any(it in branches for it in obeyed)
-    )
-    if not others:
-        return lark.until(_END)
-    return lark.until(_END, lark.text_unless(rf"/\s*({others})\s*(<\/parameter>(?s:.*))?/"))
+    """Free text, unless it could be read as an array or an object that its schema has not held."""
+    if brackets := "".join(it for name, it in _BRACKETS.items() if name in schema.types()):
+        return lark.until(_END, lark.text_unless(rf"/\s*[{brackets}](?s:.*)/"))
+    return lark.until(_END)
 
 
 def _typed(text: str, schema: Schema) -> Any:
-    if any(text == it.word for it in schema.alternatives()):
+    branches, types = schema.alternatives(), schema.types()
+    if any(text == it.word for it in branches):
         return text
     with suppress(ValueError):
         cursor = Cursor(text)
-        value, types = cursor.literal(), schema.types()
+        value = cursor.literal()
         cursor.expect(r"\Z")
         if isinstance(value, str):
             return value if schema.quotes_strings else text
-        if type_of(value) in types or ("string" not in types):
+        if isinstance(value, int | float) and any(
+            it.rules == {"type": "string"} for it in branches
+        ):
+            return value if any(it.surely_allows(value) for it in branches) else text
+        if type_of(value) in types or "string" not in types:
             return value
     return text
