@@ -96,9 +96,7 @@ def with_end_tag(message: Message) -> Message:
 def check_no_json_begun(message: Message) -> None:
     """A schema holds only the new text, which would start a second value inside the first."""
     text = text_of(message["content"])
-    if any(
-        text.count(opening) > text.count(closing) for opening, closing in (("{", "}"), ("[", "]"))
-    ):
+    if text.count("{") > text.count("}") or text.count("[") > text.count("]"):
         raise OptionError(
             "continue_final_message cannot finish JSON under a schema, which holds the new text "
             "alone. Leave out the message that was begun."

@@ -136,9 +136,8 @@ class Schema:
             if keyword in ("const", "enum"):
                 listed = _listed(given) if keyword == "enum" else [given]
                 return any(it == value and type_of(it) == type_of(value) for it in listed)
-            return (
-                keyword in _BOUNDS and type_of(given) == "number" and _BOUNDS[keyword](value, given)
-            )
+            is_bound = keyword in _BOUNDS and type_of(given) == "number"
+            return is_bound and _BOUNDS[keyword](value, given)
 
         return abs(value) < math.inf and all(obeys(*rule) for rule in self.rules.items())
 

@@ -70,9 +70,7 @@ def _typed(text: str, schema: Schema) -> Any:
         cursor.expect(r"\Z")
         if isinstance(value, str):
             return value if schema.quotes_strings else text
-        if isinstance(value, int | float) and any(
-            it.rules == {"type": "string"} for it in branches
-        ):
+        if isinstance(value, int | float) and {"type": "string"} in (it.rules for it in branches):
             return value if any(it.surely_allows(value) for it in branches) else text
         if type_of(value) in types or "string" not in types:
             return value
