@@ -36,6 +36,7 @@ def answer(model):
     return model.generate([1, 5, 9], max_new_tokens=8, seed=0, ignore_eos=True).token_ids
 
 
+@pytest.mark.real_model
 def test_a_file_is_hashed_once_and_again_when_it_changes(path, monkeypatch):
     hashed, digest = [], integrity.ProgramFile.digest
     monkeypatch.setattr(integrity.ProgramFile, "digest", lambda it: hashed.append(1) or digest(it))

@@ -136,6 +136,7 @@ def test_the_quantizer_class_gives_its_codes(model, opened, converted):
     assert torch.equal(matrix.scales, final.model.layers[1].mlp.down_proj.scales)
 
 
+@pytest.mark.real_model
 def test_export_keeps_what_training_fitted(model, tokenizer, tmp_path):
     model, path = prepared(model, A8W4).train(), tmp_path / "model.pte"
     model.generation_config.eos_token_id = [2, 5]

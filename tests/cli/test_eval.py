@@ -135,6 +135,7 @@ def test_a_float_file_as_the_reference_stands_for_its_model(
     assert repr(file["changes"]["changed"][0]["new"]["text"]) in out
 
 
+@pytest.mark.real_model
 def test_releases_may_differ_in_context_and_on_cases_in_vocabulary(
     cli, export, tiny_artifact, tiny_checkpoint, text, cases
 ):
@@ -164,6 +165,7 @@ def test_layers_are_ranked(cli, tiny_artifact, tiny_checkpoint, text):
     cli("eval", RELEASED / "xnnpack.pte", *flags).assert_refused("xnnpack back end")
 
 
+@pytest.mark.real_model
 def test_the_reference_must_be_the_files_fine_tune(
     cli, export, tiny_checkpoint, tiny_artifact, text, tmp_path
 ):

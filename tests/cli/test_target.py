@@ -180,6 +180,7 @@ def test_a_revision_is_refused_for_what_is_on_this_machine(cli, folder, tiny_art
         cli(*argv, "--revision", "v1").assert_refused("--revision", "on this machine")
 
 
+@pytest.mark.real_model
 def test_a_file_has_its_name_commit_and_licence(cli, hub, folder, tmp_path):
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")
     publish(hub, "owner/tiny", folder)

@@ -125,6 +125,7 @@ def test_a_package_holds_no_path_of_this_machine(pt2):
     assert paths_in(pt2.parent) == []
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("backend", ["fused", "xnnpack"])
 def test_a_pte_and_its_side_files_hold_no_path_of_this_machine(export, checkpoint, backend):
     assert paths_in(export(checkpoint, backend=backend).parent) == []

@@ -148,6 +148,7 @@ def test_max_size_rounds_only_what_was_left_in_float(trained, quantize):
         quantize(folder, max_size=size - 0.1)
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("backend", ["fused", "xnnpack"])
 @pytest.mark.parametrize("scheme", [A8W4, Int8WeightOnlyConfig()], ids=["int4", "int8"])
 def test_the_file_computes_with_the_trained_weights(

@@ -101,6 +101,7 @@ def by_logits(model, prompt, labels):
     return dict(zip(labels, np.divide(totals, sum(totals)), strict=True))
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize(
     "backend", ["fused", pytest.param("xnnpack", marks=pytest.mark.real_model)]
 )

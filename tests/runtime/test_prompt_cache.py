@@ -33,6 +33,7 @@ def cached(path, folder, prompt=IDS, **settings):
     return model.generate(prompt, max_new_tokens=0).cached_tokens
 
 
+@pytest.mark.real_model
 @every_tail
 @pytest.mark.parametrize("seed", range(25))
 def test_every_step_sees_its_own_tokens_whatever_befalls_the_files(tmp_path, tail, seed):

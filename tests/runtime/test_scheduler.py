@@ -172,6 +172,7 @@ def test_a_waiting_long_prompt_neither_blocks_short_ones_nor_starves():
     assert long.finished
 
 
+@pytest.mark.real_model
 def test_only_a_server_shortens_its_steps_deep_in_a_prompt():
     def last_full_step(scope):
         rig = Rig(pages=256, page_tokens=32, step_tokens=256)
@@ -181,6 +182,7 @@ def test_only_a_server_shortens_its_steps_deep_in_a_prompt():
     assert (last_full_step(None), last_full_step(request())) == (256, 44)
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("seed", range(200))
 def test_any_mix_of_requests_finishes_and_leaks_no_page(seed):
     rng = random.Random(seed)

@@ -222,6 +222,7 @@ def random_text(kinds, length):
     return random.Random(0).choices(range(kinds), k=length)
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("copies", [1, 2, 3])
 @pytest.mark.parametrize("kinds", [2, 3, 4, 5, 16])
 @pytest.mark.parametrize(("kernels", "row"), [("avx2", 0.25), ("neon-i8mm", 0.6), ("neon", 0.9)])

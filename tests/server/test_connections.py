@@ -62,12 +62,14 @@ def start(model, monkeypatch):
         yield start
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("sent", [b"", head(99)[:30], head(99) + b"{"], ids=["no", "head", "body"])
 def test_a_silent_client_is_dropped(start, sent):
     with start()[0].stall(sent) as client:
         assert client.recv(1) == b""
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize(
     "sent",
     [head(9999), whole(WORDY), whole(WORDY | {"stream": True})],

@@ -260,6 +260,7 @@ def test_a_constraint_is_compiled_once_for_each_scope(model, monkeypatch):
     assert len(trials) == 2
 
 
+@pytest.mark.real_model
 def test_replies_are_the_same_when_no_lexer_can_be_kept(model, monkeypatch):
     def texts():
         options = {"regex": "[a-c]{300}7", "seed": 1}

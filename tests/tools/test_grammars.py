@@ -54,6 +54,7 @@ def random_reply(rig, allowed, draw):
     return tokens
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("shows_markers", [False, True], ids=["hidden", "shown"])
 def test_a_random_model_obeys_the_schemas(name, shows_markers):

@@ -49,6 +49,7 @@ def test_a_changed_setting_is_shown(tiny_artifact, baseline, tmp_path, edit, lin
     assert set(lines) <= {line.strip() for line in failure.finding.splitlines()}
 
 
+@pytest.mark.real_model
 def test_other_weights_under_the_same_name_are_noticed(export, tiny_checkpoint, baseline, tmp_path):
     other = export(make_hf_model(tmp_path / tiny_checkpoint.name, seed=1))
     (failure,) = check(other, baseline).failures

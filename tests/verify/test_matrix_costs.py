@@ -65,6 +65,7 @@ def exported(request, export, tiny_checkpoint, folder_of, tmp_path):
     return export(tiny_checkpoint, calibrate=tmp_path / "text.txt"), tiny_checkpoint
 
 
+@pytest.mark.real_model
 def test_estimates_match_the_kl_of_one_matrix_at_a_time(exported):
     path, folder = exported
     artifact, weights = Artifact.open(path), FloatReference(ModelSource(str(folder))).checkpoint

@@ -33,6 +33,7 @@ def test_which_losses_are_gibberish(shares, flaw):
     assert flaw in found if flaw else found is None
 
 
+@pytest.mark.real_model
 def test_an_untrained_model_is_written_and_fails_only_for_its_own_flaws(
     export_afresh, tiny_checkpoint
 ):
