@@ -83,15 +83,9 @@ def _is_idle(name: str, given: Fields, kind: type[Request]) -> bool:
             return False
         case "add_special_tokens":  # vLLM's defaults, which are what the tokenizer does here
             return bool(value) == (kind is TextRequest)
-    neutral = NEUTRAL.get(name, ())  # which some clients quote, as "0" or "false"
-    return name in WITHOUT_EFFECT or value in (
-        None,
-        "",
-        [],
-        {},
-        *neutral,
-        *map(json.dumps, neutral),
-    )
+    neutral = NEUTRAL.get(name, ())
+    quoted = map(json.dumps, neutral)  # as some clients send them: "0", "false"
+    return name in WITHOUT_EFFECT or value in (None, "", [], {}, *neutral, *quoted)
 
 
 def _respelt(name: str, value: Any, kind: type[Request]) -> Iterator[tuple[str, Any]]:

@@ -31,11 +31,12 @@ class Marked(str):
     @classmethod
     def joined(cls, separator: str, texts: Iterable[str]) -> "Marked":
         """Of those that are not empty."""
-        parts = [""]
-        for number, text in enumerate(filter(None, texts)):
+        parts: list[list[str]] = [[]]  # each in pieces, so that no text is copied twice
+        for text in filter(None, texts):
             first, *rest = text.parts if isinstance(text, Marked) else [text]
-            parts[-1:] = [parts[-1] + (separator if number else "") + first, *rest]
-        return cls(parts)
+            parts[-1].append(first)
+            parts += ([part] for part in rest)
+        return cls(list(map(separator.join, parts)))
 
 
 class MessageFitter:

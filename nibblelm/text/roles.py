@@ -1,7 +1,7 @@
 """Rearranging a chat for templates that are strict about who may speak when. No text is lost."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 from nibblelm.text.messages import SYSTEM_ROLES, Marked, Message, text_of
 
@@ -20,11 +20,9 @@ def plainer_chats(chat: Sequence[Message]) -> Iterator[list[Message]]:
 def alternating(chat: Sequence[Message]) -> list[Message]:
     """One speaker's messages in a row become one. Calls and results stay as they are."""
     merged: list[Message] = []
-    for message in chat:
-        if merged and _speaker(message) and _speaker(message) == _speaker(merged[-1]):
-            merged[-1] = _joined(merged[-1], message)
-        else:
-            merged.append(message)
+    for speaker, group in groupby(chat, _speaker):
+        run = list(group)
+        merged += [_joined(run)] if speaker and len(run) > 1 else run
     return merged
 
 
@@ -57,10 +55,9 @@ def _speaker(message: Message) -> str | None:
     return None if "tool_calls" in message or message["role"] == "tool" else message["role"]
 
 
-def _joined(first: Message, second: Message) -> Message:
-    texts = {
-        key: Marked.joined("\n\n", [text_of(it.get(key) or "") for it in (first, second)])
-        for key in ("content", "reasoning_content")
-        if key in first
-    }
-    return {**first, **second, **texts}
+def _joined(run: list[Message]) -> Message:
+    fields = {key: value for message in run for key, value in message.items()}
+    for key in ("content", "reasoning_content"):
+        if any(message.get(key) for message in run):
+            fields[key] = Marked.joined("\n\n", [text_of(it.get(key) or "") for it in run])
+    return fields

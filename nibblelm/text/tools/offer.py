@@ -11,7 +11,6 @@ import msgspec
 
 from nibblelm.errors import OptionError
 from nibblelm.options import Options
-from nibblelm.text.constraints.schema.keywords import remove_null_keywords
 
 
 class Function(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -19,9 +18,6 @@ class Function(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-
-    def __post_init__(self) -> None:
-        remove_null_keywords(self.parameters or {})
 
     def as_tool(self) -> dict[str, Any]:
         """As chat templates expect it. They ask whether a field is defined, so None is left out."""

@@ -11,6 +11,8 @@ from functools import cached_property
 from operator import ge, gt, le, lt
 from typing import Any, NamedTuple
 
+from nibblelm.text.constraints.schema.keywords import JSON_TYPES
+
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {
     *("title", "description", "default", "examples", "deprecated", "nullable"),
@@ -209,8 +211,7 @@ def _is_plain_object(rules: dict[str, Any]) -> bool:
 
 
 def type_of(value: object) -> str:
-    names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
-    return "null" if value is None else names.get(type(value), "object")
+    return JSON_TYPES.get(type(value), "object")
 
 
 def _rules(part: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from nibblelm.errors import OptionError
 from nibblelm.host import native_section
 from nibblelm.options import CONSTRAINTS, Options
 from nibblelm.text.constraints.schema.budget import Budget
+from nibblelm.text.constraints.schema.keywords import remove_null_keywords
 from nibblelm.text.constraints.schema.narrowing import prepared_schema
 from nibblelm.text.messages import Message
 from nibblelm.text.prompts import PromptEncoder, check_messages
@@ -49,11 +50,14 @@ class ToolTemplate:
 
     def turn(self, chat: Sequence[Message], options: Options, offer: Offer | None) -> Turn:
         check_messages(chat)
-        messages = fitted_chat(chat, offer.shown if offer else [], self._dialect)
+        shown = offer.shown if offer else []
+        for function in shown:
+            remove_null_keywords(function.parameters or {})
+        messages = fitted_chat(chat, shown, self._dialect)
         if offer is None:
             return Turn(messages, options, self._encoder)
         if self._dialect.listing is Listing.VARIABLE:
-            tools = {"tools": [function.as_tool() for function in offer.shown]}
+            tools = {"tools": [function.as_tool() for function in shown]}
             options = replace(options, template_args={**(options.template_args or {}), **tools})
         parts = messages, options, self._encoder, self._hidden, self._endings
         return ToolTurn(*parts, dialect=self._dialect, offer=offer, tags=self._tags)
@@ -84,8 +88,11 @@ class ToolTurn(Turn):
             return super().constraint(compile_options)
         if self.options.ignore_eos:
             raise OptionError("ignore_eos cannot go with these tools, whose calls end a reply.")
-        if self.offer.is_forced:
+        try:
             return compile_options(self._held(free=set()))
+        except OptionError:
+            if self.offer.is_forced:
+                raise
         lenient = [function for function in self.offer.callable if not function.strict]
         with suppress(OptionError):
             return compile_options(self._held(free=_out_of_reach(lenient)))

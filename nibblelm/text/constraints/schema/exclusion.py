@@ -6,6 +6,7 @@ from typing import Any
 from nibblelm.text.constraints.schema.document import Document
 from nibblelm.text.constraints.schema.keywords import (
     CONSTRAINING,
+    JSON_TYPES,
     OutOfReachError,
     Schema,
     listed_types,
@@ -14,10 +15,6 @@ from nibblelm.text.constraints.schema.keywords import (
 from nibblelm.text.constraints.schema.patterns import none_of
 
 _MAX_DEPTH = 8  # a recursive schema has no bottom
-_TYPES: dict[type, str] = {
-    **{type(None): "null", bool: "boolean", int: "number", float: "number"},
-    **{str: "string", list: "array", dict: "object"},
-}
 _OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _OPPOSITE_BOUNDS |= {opposite: bound for bound, opposite in _OPPOSITE_BOUNDS.items()}
 _COUNTED = {"Length": "string", "Items": "array"}
@@ -64,7 +61,7 @@ def opposite(document: Document, schema: Schema, depth: int = 0) -> Schema:
     other_types: list[Schema] = []
     beyond = []
     for part in document.conjuncts(schema):
-        if types := sorted({*_TYPES.values()} - _types(part)):
+        if types := sorted({*JSON_TYPES.values()} - _types(part)):
             other_types.append({"type": types})
         for key in sorted(part.keys() & CONSTRAINING - {"type", "$ref", "allOf"}):
             try:
@@ -116,7 +113,7 @@ def _other_values(values: list[Any]) -> Iterator[Schema]:
         yield {"type": "string", "pattern": none_of(texts)}
     if flags := {it for it in values if isinstance(it, bool)}:
         yield from ({"const": flag} for flag in {True, False} - flags)
-    if numbers := sorted({it for it in values if _TYPES[type(it)] == "number"}):
+    if numbers := sorted({it for it in values if JSON_TYPES[type(it)] == "number"}):
         above = [{}, *({"exclusiveMinimum": it} for it in numbers)]
         below = [*({"exclusiveMaximum": it} for it in numbers), {}]
         yield from ({"type": "number"} | low | high for low, high in zip(above, below, strict=True))
@@ -124,9 +121,13 @@ def _other_values(values: list[Any]) -> Iterator[Schema]:
 
 def _types(schema: dict[str, Any]) -> set[str]:
     """Those that its values may have. An integer counts as a number."""
-    types = {"number" if it == "integer" else it for it in listed_types(schema) or _TYPES.values()}
+    types = {
+        "number" if it == "integer" else it for it in listed_types(schema) or JSON_TYPES.values()
+    }
     values = listed_values(schema)
-    return types if values is None else types & {_TYPES[kind] for kind in set(map(type, values))}
+    return (
+        types if values is None else types & {JSON_TYPES[kind] for kind in set(map(type, values))}
+    )
 
 
 def _are_distinct(values: list[Any], others: list[Any]) -> bool:

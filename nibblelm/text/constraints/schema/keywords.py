@@ -19,6 +19,10 @@ WITH_VALUES = {
     *("required", "minProperties", "maxProperties", "dependentRequired"),
 }
 CONSTRAINING = WITH_SCHEMAS | WITH_NAMED_SCHEMAS | WITH_VALUES
+JSON_TYPES: dict[type, str] = {
+    **{type(None): "null", bool: "boolean", int: "number", float: "number"},
+    **{str: "string", list: "array", dict: "object"},
+}
 DEFINITIONS = {"$defs", "definitions"}
 ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$comment", "title", "description"),
